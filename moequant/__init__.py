@@ -1,0 +1,29 @@
+"""4-bit quantization of Mixture-of-Experts models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from moequant.errors import MoequantError
+
+if TYPE_CHECKING:
+    from moequant.evaluation.verification import verify
+    from moequant.evaluation.compare import evaluate
+    from moequant.pipeline import quantize
+    from moequant.runtime.loader import load
+
+__version__ = "0.1.0"
+__all__ = ["MoequantError", "evaluate", "load", "quantize", "verify"]
+
+# Resolved on first use, so that `moequant --help` does not wait for torch.
+_HOMES = {
+    "evaluate": "moequant.evaluation.compare",
+    "load": "moequant.runtime.loader",
+    "quantize": "moequant.pipeline",
+    "verify": "moequant.evaluation.verification",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'moequant' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

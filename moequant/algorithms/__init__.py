@@ -1,0 +1,1 @@
+"""Functions from tensors to tensors, with a leading expert axis."""

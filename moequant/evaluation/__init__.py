@@ -1,0 +1,1 @@
+"""Comparing a quantized model with its source."""

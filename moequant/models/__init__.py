@@ -1,0 +1,1 @@
+"""The family table, and running one layer at a time."""

@@ -1,0 +1,1 @@
+"""Running a checkpoint with its weights packed."""

@@ -1,0 +1,51 @@
+"""Slow, obvious torch in FP32: what the other backends are compared with, and what runs when they cannot."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, silu
+
+from moequant.packing import PackedWeight
+
+
+class ReferenceLinear(nn.Module):
+    """x [..., K] times a packed weight [N, K], plus a bias [N]."""
+
+    kernel = "reference"
+    words: Tensor
+    scales: Tensor
+    bias: Tensor | None
+
+    def __init__(self, weight: PackedWeight, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.bits = weight.bits
+        self.register_buffer("words", weight.words)
+        self.register_buffer("scales", weight.scales)
+        self.register_buffer("bias", bias)
+
+    @property
+    def weight(self) -> PackedWeight:
+        return PackedWeight(self.words, self.scales, self.bits)
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.float()
+        return linear(x.float(), self.weight.dequantize(torch.float32), bias).to(x.dtype)
+
+
+class ReferenceExperts(nn.Module):
+    """SwiGLU experts: gate_up is [E, 2I, H] with the gate's rows first, and down is [E, H, I]."""
+
+    kernel = "reference"
+
+    def __init__(self, gate_up: PackedWeight, down: PackedWeight) -> None:
+        super().__init__()
+        self.gate_up, self.down = ReferenceLinear(gate_up), ReferenceLinear(down)
+
+    def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum [T, H] of each token's experts, from hidden [T, H], ids [T, k] and weights [T, k]."""
+        out = torch.zeros_like(hidden, dtype=torch.float32)
+        for expert in ids.unique().tolist():
+            token, slot = torch.where(ids == expert)
+            gate, up = ReferenceLinear(self.gate_up.weight[expert])(hidden[token].float()).chunk(2, dim=-1)
+            answer = ReferenceLinear(self.down.weight[expert])(silu(gate) * up)
+            out.index_add_(0, token, answer * weights[token, slot, None].float())
+        return out.to(hidden.dtype)

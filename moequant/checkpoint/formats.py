@@ -1,0 +1,98 @@
+"""File formats: how a packed matrix becomes named tensors and back, and how a config announces them."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moequant.errors import MoequantError
+from moequant.packing import PackedWeight
+
+# Engines disagree on the names of the block and the projections, so this names neither.
+EXPERTS_PATTERN = r"re:.*\.experts\.\d+\.\w+$"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    bits: int
+    group_size: int  # other tools write -1 for one scale a row
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What a checkpoint quantizes. Everything else stays as it was."""
+
+    experts: Scheme
+    dense: Scheme | None
+    dense_modules: Sequence[str]  # within a decoder layer, in every spelling: "self_attn.q_proj"
+    untouched_modules: Sequence[str]  # the full name of every other matrix
+
+
+class CompressedTensors:
+    """Symmetric `pack-quantized`: the only format that stock vLLM and stock transformers both load."""
+
+    name = "compressed-tensors"
+    marker = "weight_packed"
+    suffixes = ("weight_packed", "weight_scale", "weight_shape")
+
+    def encode(self, weight: PackedWeight) -> dict[str, Tensor]:
+        return dict(zip(self.suffixes, (weight.words, weight.scales, torch.tensor(weight.shape)), strict=True))
+
+    def decode(self, part: Callable[[str], Tensor], columns: int) -> PackedWeight:
+        words = part("weight_packed")
+        return PackedWeight(words, part("weight_scale"), words.shape[-1] * 32 // columns)
+
+    def config(self, targets: Targets) -> dict[str, Any]:
+        groups = {"group_0": self._group([EXPERTS_PATTERN], targets.experts)}
+        if targets.dense:
+            patterns = [rf"re:.*\.layers\.\d+\.{re.escape(module)}$" for module in targets.dense_modules]
+            groups["group_1"] = self._group(patterns, targets.dense)
+        return {
+            "quant_method": self.name,
+            "format": "pack-quantized",
+            "quantization_status": "compressed",
+            "config_groups": groups,
+            "ignore": list(targets.untouched_modules),
+        }
+
+    def check(self, config: dict[str, Any]) -> None:
+        """Refuse what `decode` would misread."""
+        if config.get("transform_config"):
+            raise MoequantError("it needs run-time transforms, which moequant does not run")
+        for group in config.get("config_groups", {}).values():
+            weights = group.get("weights") or {}
+            plain = weights.get("type") == "int" and weights.get("symmetric") and weights.get("num_bits") in (4, 8)
+            if not plain or group.get("input_activations") or weights.get("actorder") in ("group", "dynamic", True):
+                raise MoequantError("moequant reads symmetric 4- or 8-bit weights with 16-bit activations only")
+
+    def declared(self, config: dict[str, Any], module: str) -> Scheme | None:
+        """The scheme that an engine will assume for a module, by vLLM's order of matching."""
+
+        def named(patterns: Sequence[str]) -> bool:
+            return module in patterns or any(p.startswith("re:") and re.match(p[3:], module) for p in patterns)
+
+        groups = list(config["config_groups"].values())
+        matches = [g for g in groups if named(g["targets"])] + [g for g in groups if "Linear" in g["targets"]]
+        if not matches or named(config.get("ignore") or ()):
+            return None
+        return Scheme(matches[0]["weights"]["num_bits"], matches[0]["weights"].get("group_size") or -1)
+
+    @staticmethod
+    def _group(patterns: list[str], scheme: Scheme) -> dict[str, Any]:
+        weights = {
+            "num_bits": scheme.bits,
+            "type": "int",
+            "symmetric": True,
+            "strategy": "group",
+            "group_size": scheme.group_size,
+            "dynamic": False,
+            "actorder": None,
+        }
+        return {"targets": patterns, "format": "pack-quantized", "input_activations": None, "weights": weights}
+
+
+Format = CompressedTensors
+FORMATS: dict[str, Format] = {format.name: format for format in (CompressedTensors(),)}

@@ -1,0 +1,37 @@
+"""Decoding FP8 weights."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from moequant.errors import MoequantError
+
+SCALE_SUFFIXES = ("_scale_inv", "_scale")  # DeepSeek's spelling and everyone else's; both multiply
+ACTIVATION_SCALES = ("input_scale", "activation_scale")  # of no use once the weights are decoded
+
+
+def is_fp8_config(quantization: dict) -> bool:
+    if quantization.get("quant_method") == "compressed-tensors":
+        return quantization.get("format") in ("float-quantized", "naive-quantized")
+    return quantization.get("quant_method") in ("fp8", "fbgemm_fp8")
+
+
+def block_shape(quantization: dict) -> Sequence[int] | None:
+    groups = quantization.get("config_groups", {}).values()
+    shapes = [quantization.get("weight_block_size"), *(group["weights"].get("block_structure") for group in groups)]
+    return next(filter(None, shapes), None)
+
+
+def decode_fp8(name: str, values: Tensor, scales: Tensor, block: Sequence[int] | None, dtype: torch.dtype) -> Tensor:
+    """values [..., N, K] times scales that are per tensor, per row, or per block with a ragged edge."""
+    *experts, rows, columns = values.shape
+    scales = scales.float()
+    if block and scales.shape == (*experts, math.ceil(rows / block[0]), math.ceil(columns / block[1])):
+        scales = scales.repeat_interleave(block[0], -2)[..., :rows, :].repeat_interleave(block[1], -1)[..., :columns]
+    elif scales.numel() in (math.prod(experts), math.prod(experts) * rows):
+        scales = scales.reshape(*experts, -1, 1)
+    else:
+        raise MoequantError(f"the scales of {name}, {list(scales.shape)}, do not fit its shape {list(values.shape)}")
+    return values.float().mul_(scales).to(dtype)

@@ -1,0 +1,115 @@
+"""A checkpoint on disk, plain, FP8 or packed, read one weight at a time."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moequant.checkpoint import fp8
+from moequant.checkpoint.formats import FORMATS, Format, Scheme
+from moequant.checkpoint.hub import fetch_config, fetch_folder
+from moequant.checkpoint.tensor_files import TensorFiles
+from moequant.errors import MoequantError
+from moequant.packing import PackedWeight
+
+Weight = Tensor | PackedWeight
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+class Checkpoint:
+    """Opening one reads its config alone; the weights are fetched when first needed."""
+
+    def __init__(self, model: str | Path) -> None:
+        self.name = str(model)
+        self.config = fetch_config(model)
+        self.quantization: dict[str, Any] = self._setting("quantization_config") or {}
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it holds fewer than 8 bits a weight, or integers. FP8 counts as a source."""
+        return bool(self.quantization) and not fp8.is_fp8_config(self.quantization)
+
+    @cached_property
+    def format(self) -> Format | None:
+        if not self.is_quantized:
+            return None
+        method = self.quantization.get("quant_method")
+        try:
+            if method not in FORMATS:
+                raise MoequantError(f"moequant reads {', '.join(FORMATS)} and FP8")
+            FORMATS[method].check(self.quantization)
+        except MoequantError as error:
+            raise MoequantError(f"{self.name} is quantized with {method} and cannot be read: {error}") from error
+        return FORMATS[method]
+
+    @cached_property
+    def folder(self) -> Path:
+        return fetch_folder(self.name)
+
+    @cached_property
+    def tensors(self) -> TensorFiles:
+        return TensorFiles(self.folder)
+
+    @property
+    def revision(self) -> str | None:
+        """The Hub commit, if it came from there."""
+        return self.folder.name if self.folder.parent.name == "snapshots" else None
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The dtype that engines serve it in: the config's, else that of its largest float tensor."""
+        name = self._setting("dtype") or self._setting("torch_dtype")
+        if name not in _DTYPES:
+            floats = [entry for entry in self.tensors.entries.values() if entry.dtype in _STORED_DTYPES]
+            name = _STORED_DTYPES[max(floats, key=lambda entry: entry.size).dtype]
+        return _DTYPES[name]
+
+    def tokenizer(self, trust_remote_code: bool = False) -> Any:
+        from transformers import AutoTokenizer
+
+        # Without its files, transformers would build an empty tokenizer and say nothing.
+        if not any(self.folder.glob("*token*")) and not any(self.folder.glob("vocab.*")):
+            raise MoequantError(f"{self.name} has no tokenizer files")
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
+        except (OSError, ValueError, ImportError) as error:
+            needs_trust = "trust_remote_code" in str(error)
+            reason = "it runs the repository's own code; allow that with --trust-remote-code" if needs_trust else error
+            raise MoequantError(f"cannot load the tokenizer of {self.name}: {reason}") from error
+
+    def parts(self, name: str) -> list[str]:
+        """The tensors on disk that make up the weight `name`; none if it is absent."""
+        module, is_weight = name.removesuffix(".weight"), name.endswith(".weight")
+        if self.format and is_weight and f"{module}.{self.format.marker}" in self.tensors:
+            candidates = [f"{module}.{suffix}" for suffix in self.format.suffixes]
+        elif name in self.tensors and self.tensors.entries[name].dtype.startswith("F8"):
+            candidates = [name, *(name + suffix for suffix in fp8.SCALE_SUFFIXES)]
+            candidates += [f"{module}.{suffix}" for suffix in fp8.ACTIVATION_SCALES]
+        else:
+            candidates = [name]
+        return [candidate for candidate in candidates if candidate in self.tensors]
+
+    def read(self, name: str, columns: int | None = None) -> Weight:
+        """One weight. FP8 is decoded; a packed matrix, whose width must be given, stays packed."""
+        module = name.removesuffix(".weight")
+        if self.format and columns and name not in self.tensors and self.parts(name):
+            weight = self.format.decode(lambda suffix: self.tensors[f"{module}.{suffix}"], columns)
+            declared = self.format.declared(self.quantization, module)
+            stored = Scheme(weight.bits, weight.group_size)
+            if declared != stored and not (declared == Scheme(weight.bits, -1) and stored.group_size == columns):
+                raise MoequantError(f"{self.name} stores {module} as {stored}, but its config says {declared}")
+            return weight
+        tensor = self.tensors[name]
+        if not self.tensors.entries[name].dtype.startswith("F8"):
+            return tensor
+        scales = [name + suffix for suffix in fp8.SCALE_SUFFIXES if name + suffix in self.tensors]
+        if not scales:
+            raise MoequantError(f"{self.name} stores {name} in FP8 but lacks its scale, {name}_scale_inv")
+        return fp8.decode_fp8(name, tensor, self.tensors[scales[0]], fp8.block_shape(self.quantization), self.dtype)
+
+    def _setting(self, key: str) -> Any:
+        """A config value, which a multimodal model may keep under `text_config`."""
+        return self.config.get(key) or (self.config.get("text_config") or {}).get(key)

@@ -1,0 +1,34 @@
+"""Where to compute, in which dtype, and how much at once."""
+
+import psutil
+import torch
+
+from moequant.errors import MoequantError
+
+
+def choose_device(name: str | torch.device | None = None) -> torch.device:
+    """The device that was asked for, else the GPU if there is one."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError as error:
+        raise MoequantError(f"{name} is not a device; use cpu, cuda or cuda:N") from error
+    if device.type not in ("cpu", "cuda"):
+        raise MoequantError(f"the device {name} is not supported; use cpu, cuda or cuda:N")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise MoequantError(f"there is no device {name}: torch sees {torch.cuda.device_count()} GPUs")
+    return device
+
+
+def compute_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The model's own dtype, unless this processor would have to emulate it, which is far slower than fp32."""
+    native = device.type != "cpu" or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    return dtype if native else torch.float32
+
+
+def batch_tokens(device: torch.device) -> int:
+    """Tokens in one call of a layer: enough to fill a GPU, few enough to stay in a processor's cache."""
+    return 1024 if device.type == "cpu" else 16384
+
+
+def free_memory(device: torch.device) -> int:
+    return psutil.virtual_memory().available if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]

@@ -1,0 +1,133 @@
+"""A model's structure, from its config alone."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from moequant.errors import MoequantError
+from moequant.models.families import FAMILIES, FEED_FORWARD_NORM, SITES, Family, Site, unlisted_family
+from moequant.models.input_scaled import InputScaledBlock
+
+_LAYER_LIMIT = 1024
+# How transformers marks experts that are not plain SwiGLU, with each flag's plain value.
+_PLAIN_EXPERTS = {"has_gate": True, "has_bias": False, "is_concatenated": True, "has_post_expert_norm": False}
+
+
+class Architecture:
+    """Names here are transformers' own, relative to a decoder layer: "mlp.experts", "self_attn.q_proj"."""
+
+    def __init__(self, config: dict[str, Any], name: str = "this model") -> None:
+        self.name = name
+        model_type = str(config.get("model_type"))
+        listed = FAMILIES.get(model_type)
+        self._rescales_input = bool(listed and listed.scales_expert_input)
+        self.config = self._parse(config, (listed and listed.native_type) or model_type)
+        self.skeleton = self.build()
+        self.layers: list[nn.Module] = list(getattr(self.skeleton.base_model, "layers", ()))
+
+        found = [self._find_experts(layer) for layer in self.layers]
+        self.moe_layers = [index for index, experts in enumerate(found) if experts]
+        if not self.moe_layers:
+            raise MoequantError(
+                f"{name} ({model_type}) is a dense model, with no routed experts; use a tool such as llm-compressor"
+            )
+        self.experts = str(found[self.moe_layers[0]])
+        self.block = self.experts.rpartition(".")[0]
+        layer = self.layers[self.moe_layers[0]]
+        self._require_plain_experts(layer.get_submodule(self.experts), model_type)
+        self.family = listed or self._unlisted(model_type)
+        shape = layer.get_parameter(f"{self.experts}.down_proj").shape
+        self.num_experts, self.hidden_size, self.expert_width = shape
+        self.top_k: int = self.config.num_experts_per_tok
+        self.router = self._find_router(layer)
+        self.gate_up, self.down = f"{self.experts}.gate_up_proj", f"{self.experts}.down_proj"
+
+    def build(self, dtype: torch.dtype = torch.float32) -> Any:
+        """A fresh transformers model with no storage behind its tensors."""
+        try:
+            with torch.device("meta"):
+                model = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=dtype)
+                if self._rescales_input:
+                    InputScaledBlock.install(model)
+        except (ValueError, TypeError, KeyError, RuntimeError, ZeroDivisionError) as error:
+            reason = str(error).splitlines()[0]
+            raise MoequantError(f"transformers cannot build {self.name} as a language model: {reason}") from error
+        return model.eval().requires_grad_(False)
+
+    def sites(self, index: int) -> list[Site]:
+        """The activations of one layer that a quantized matrix may read."""
+        if not self.family.listed:
+            return []
+        modules = dict(self.layers[index].named_modules())
+
+        def present(*names: str) -> tuple[str, ...]:
+            named = (name.format(block=self.block, router=self.router) for name in names)
+            return tuple(name for name in named if name in modules)
+
+        sites = [
+            Site(next(iter(present(site.maker or "none")), None), present(*site.readers), present(*site.bystanders))
+            for site in SITES
+        ]
+        return [site for site in sites if site.readers or site.maker == FEED_FORWARD_NORM]
+
+    def dense_shapes(self, index: int) -> dict[str, torch.Size]:
+        """The matrices of one layer that `--dense-bits` covers, by module."""
+        readers = [reader for site in self.sites(index) for reader in site.readers]
+        return {reader: self.layers[index].get_parameter(f"{reader}.weight").shape for reader in readers}
+
+    def _parse(self, config: dict[str, Any], model_type: str) -> Any:
+        if model_type not in CONFIG_MAPPING:
+            raise MoequantError(f"{self.name} has the model type {model_type}, which transformers has no class for")
+        settings = copy.deepcopy(config)
+        for level in (settings, settings.get("text_config") or {}):
+            for key in ("quantization_config", "auto_map"):
+                level.pop(key, None)
+            if isinstance(depth := level.get("num_hidden_layers"), int) and depth > _LAYER_LIMIT:
+                raise MoequantError(f"{self.name} claims {depth} layers; the limit is {_LAYER_LIMIT}")
+        del settings["model_type"]
+        try:
+            parsed = CONFIG_MAPPING[model_type].from_dict(settings).get_text_config()
+        except Exception as error:  # its validators raise classes of their own
+            raise MoequantError(f"the config of {self.name} is not valid: {' '.join(str(error).split())}") from error
+        parsed.output_router_logits = False  # a training setting, which would add a loss to every call
+        return parsed
+
+    @staticmethod
+    def _find_experts(layer: nn.Module) -> str | None:
+        stacks = (name for name, weight in layer.named_parameters() if name.endswith(".down_proj") and weight.ndim == 3)
+        return next((name.removesuffix(".down_proj") for name in stacks), None)
+
+    def _find_router(self, layer: nn.Module) -> str:
+        """By role: the experts' sibling that has one row for each of them."""
+        for name, module in layer.get_submodule(self.block).named_children():
+            if any(weight.shape == (self.num_experts, self.hidden_size) for weight in module.parameters()):
+                return f"{self.block}.{name}"
+        raise MoequantError(f"{self.name} is not supported: its experts have no linear router beside them")
+
+    def _require_plain_experts(self, experts: nn.Module, model_type: str) -> None:
+        odd = [flag for flag, plain in _PLAIN_EXPERTS.items() if getattr(experts, flag, plain) != plain]
+        if getattr(experts, "is_transposed", False):
+            odd.append("is_transposed")
+        if getattr(getattr(experts, "_apply_gate", None), "__name__", "") != "_default_apply_gate":
+            odd.append("a gate of its own")
+        if "silu" not in type(getattr(experts, "act_fn", None)).__name__.lower():
+            odd.append("not SiLU")
+        if odd:
+            raise MoequantError(
+                f"{self.name} ({model_type}) is not supported: stock engines load 4-bit experts only if they are "
+                f"plain SwiGLU, and these differ ({', '.join(odd)})"
+            )
+
+    def _unlisted(self, model_type: str) -> Family:
+        rules = get_model_conversion_mapping(self.skeleton)
+        family = unlisted_family(model_type, " ".join(pattern for rule in rules for pattern in rule.source_patterns))
+        if family is None:
+            raise MoequantError(
+                f"{self.name} ({model_type}) is not supported: transformers has no rule for loading its experts one "
+                "by one, so it would silently give a quantized copy random ones"
+            )
+        return family

@@ -1,0 +1,90 @@
+"""What differs between model families and cannot be read off transformers' own modules."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    # Pairs of (transformers' name, the name on disk) for parts of a decoder layer.
+    renames: tuple[tuple[str, str], ...] = ()
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of one expert, on disk
+    fused: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")  # of all experts at once, on disk
+    norm_offset: float = 0.0  # its norms multiply by (offset + weight)
+    scales_expert_input: bool = False  # the routing weight multiplies an expert's input, not its output
+    native_type: str | None = None  # the transformers class that runs it, if not its own model_type
+    # Its layers are norm, attention, add, norm, experts, add, wired as SITES says. Folds rely on it.
+    listed: bool = True
+
+
+_MIXTRAL_RENAMES = (("mlp.", "block_sparse_moe."),)
+_MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
+
+FAMILIES = {
+    "mixtral": Family("Mixtral", _MIXTRAL_RENAMES, _MIXTRAL_PROJECTIONS),
+    "phimoe": Family("Phi-3.5-MoE", (("mlp.router.", "mlp.gate."), *_MIXTRAL_RENAMES), _MIXTRAL_PROJECTIONS),
+    "granitemoe": Family(
+        "GraniteMoE",
+        renames=(("router.weight", "router.layer.weight"),),
+        fused=("input_linear.weight", "output_linear.weight"),
+    ),
+    "qwen2_moe": Family("Qwen2-MoE"),
+    "qwen3_moe": Family("Qwen3-MoE"),
+    "qwen3_next": Family("Qwen3-Next", norm_offset=1.0),
+    "qwen3_5_moe": Family("Qwen3.5-MoE", norm_offset=1.0),
+    "qwen3_5_moe_text": Family("Qwen3.5-MoE", norm_offset=1.0),
+    "deepseek_v2": Family("DeepSeek-V2"),
+    "deepseek_v3": Family("DeepSeek-V3"),
+    "kimi_k2": Family("Kimi-K2", native_type="deepseek_v3"),
+    "glm4_moe": Family("GLM-4.5"),
+    "olmoe": Family("OLMoE"),
+    "llama4": Family("Llama-4", scales_expert_input=True),
+    "llama4_text": Family("Llama-4", scales_expert_input=True),
+}
+
+
+def unlisted_family(model_type: str, disk_patterns: str) -> Family | None:
+    """A family that is not in the table, if transformers' loading rules know its experts one by one."""
+    if "experts.*.w1." in disk_patterns:
+        return Family(model_type, _MIXTRAL_RENAMES, _MIXTRAL_PROJECTIONS, listed=False)
+    if "experts.*.gate_proj." in disk_patterns:
+        return Family(model_type, listed=False)
+    return None
+
+
+@dataclass(frozen=True)
+class Site:
+    """An activation inside a layer: what makes it, and every matrix that reads it.
+
+    Dividing the maker's channels by a scale and multiplying the readers' columns by it changes nothing.
+    """
+
+    maker: str | None  # a norm, or a matrix whose rows make the channels; None if nothing can take a scale
+    readers: tuple[str, ...]  # quantized under --dense-bits
+    bystanders: tuple[str, ...] = ()  # read it too, but are never quantized
+
+
+FEED_FORWARD_NORM = "post_attention_layernorm"  # the router and the routed experts read this site too
+_MLPS = ("{block}", "{block}.shared_expert", "{block}.shared_experts")
+
+# One table serves every listed family: a layer has those entries whose modules it has.
+SITES = (
+    Site(
+        "input_layernorm",
+        (
+            *(f"self_attn.{name}" for name in ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa")),
+            *(f"linear_attn.in_proj_{name}" for name in ("qkvz", "qkv", "z")),
+        ),
+        bystanders=tuple(f"linear_attn.in_proj_{name}" for name in ("ba", "b", "a")),
+    ),
+    Site("self_attn.q_a_layernorm", ("self_attn.q_b_proj",)),
+    Site("self_attn.kv_a_layernorm", ("self_attn.kv_b_proj",)),
+    Site("self_attn.v_proj", ("self_attn.o_proj",)),
+    Site(None, ("linear_attn.out_proj",)),
+    Site(
+        FEED_FORWARD_NORM,
+        tuple(f"{mlp}.{name}" for mlp in _MLPS for name in ("gate_proj", "up_proj")),
+        bystanders=("{router}", "{block}.shared_expert_gate"),
+    ),
+    *(Site(f"{mlp}.up_proj", (f"{mlp}.down_proj",)) for mlp in _MLPS),
+)

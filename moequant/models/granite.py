@@ -1,0 +1,81 @@
+"""GraniteMoE as the equivalent Mixtral model.
+
+Stock transformers gives any quantized GraniteMoE random experts, and raises nothing. The two families differ only in
+four multipliers, which fold into the weights once the residual stream is divided by the embedding's.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from moequant.checkpoint.reader import Checkpoint, Weight
+from moequant.errors import MoequantError
+from moequant.models.architecture import Architecture
+from moequant.models.stored import StoredModel
+
+_MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
+# Stated outright, since Mixtral's defaults are not Granite's.
+_CARRIED = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "num_local_experts", "num_experts_per_tok", "max_position_embeddings"),
+    "tie_word_embeddings",
+)
+
+
+class GraniteAsMixtral(StoredModel):
+    """Reads a GraniteMoE checkpoint, and gives the config and weights of the Mixtral that computes the same."""
+
+    def __init__(self, granite: StoredModel) -> None:
+        self._granite = granite
+        source = granite.architecture.config
+        if source.attention_bias:
+            raise MoequantError(
+                f"{granite.checkpoint.name} is not supported: GraniteMoE is written as Mixtral, which has no "
+                "attention biases"
+            )
+        self.checkpoint: Checkpoint = granite.checkpoint
+        self.config = self._mixtral_config(granite.config, source)
+        self.architecture = Architecture(self.config, self.checkpoint.name)
+        into_stream = source.residual_multiplier / source.embedding_multiplier
+        head_size = granite.architecture.layers[0].get_submodule("self_attn").head_dim
+        self._factors = {
+            "self_attn.q_proj.weight": source.attention_multiplier * head_size**0.5,  # type: ignore[operator]
+            "self_attn.o_proj.weight": into_stream,
+            "mlp.experts.down_proj": into_stream,
+            "model.norm.weight": 1 / source.logits_scaling,
+        }
+
+    def outer(self, skip: Any = ()) -> dict[str, Weight]:
+        return self._folded(self._granite.outer(skip))
+
+    def layer(self, index: int) -> dict[str, Weight]:
+        weights = self._granite.layer(index)
+        renamed = {name.replace("block_sparse_moe.", "mlp.").replace(".router.", ".gate."): weights[name] for name in weights}
+        return self._folded(renamed)
+
+    def used_tensors(self) -> set[str]:
+        return self._granite.used_tensors()
+
+    def _folded(self, weights: dict[str, Weight]) -> dict[str, Weight]:
+        for name, weight in weights.items():
+            if name in self._factors and isinstance(weight, Tensor):
+                weight.mul_(self._factors[name])
+        return weights
+
+    @staticmethod
+    def _mixtral_config(raw: dict[str, Any], parsed: Any) -> dict[str, Any]:
+        config = {key: value for key, value in raw.items() if key not in _MULTIPLIERS}
+        config |= {key: getattr(parsed, key) for key in _CARRIED}
+        if "rope_parameters" not in config:
+            config["rope_theta"] = parsed.rope_parameters["rope_theta"]
+        return config | {
+            "architectures": ["MixtralForCausalLM"],
+            "model_type": "mixtral",
+            "rms_norm_eps": parsed.rms_norm_eps / parsed.embedding_multiplier**2,
+            "sliding_window": None,
+        }
+
+
+def as_written(source: StoredModel) -> StoredModel:
+    """The source, in the family that its quantized copy is written as."""
+    return GraniteAsMixtral(source) if source.config["model_type"] == "granitemoe" else source

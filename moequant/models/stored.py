@@ -1,0 +1,146 @@
+"""A checkpoint's weights under transformers' names, whichever way they lie on disk."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from moequant.checkpoint.reader import Checkpoint, Weight
+from moequant.errors import MoequantError
+from moequant.models.architecture import Architecture
+from moequant.packing import PackedWeight
+
+_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
+
+
+def disk_name(architecture: Architecture, name: str) -> str:
+    """How a name within a layer is spelled on disk."""
+    for in_memory, on_disk in architecture.family.renames:
+        name = name.replace(in_memory, on_disk)
+    return name
+
+
+def expert_modules(architecture: Architecture, expert: int) -> list[str]:
+    """One expert's gate, up and down on disk, within its layer."""
+    experts = disk_name(architecture, f"{architecture.experts}.")
+    return [f"{experts}{expert}.{projection}" for projection in architecture.family.projections]
+
+
+class StoredModel:
+    """Experts come back stacked, as gate_up [E, 2I, H] (gate first) and down [E, H, I]. Packed weights stay packed."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.config = checkpoint.config
+        self.architecture = Architecture(self.config, checkpoint.name)
+
+    @cached_property
+    def prefix(self) -> str:
+        """What precedes "layers.0." on disk."""
+        for prefix in _PREFIXES:
+            if any(name.startswith(f"{prefix}layers.0.") for name in self.checkpoint.tensors.entries):
+                return prefix
+        raise MoequantError(f"{self.checkpoint.name} has no tensors under model.layers.0")
+
+    @cached_property
+    def outer_names(self) -> dict[str, str]:
+        """The embedding, the final norm and an untied head: transformers' full name, and that on disk."""
+        skeleton = self.architecture.skeleton
+        head_prefix = "language_model." if self.prefix.startswith("language_model.") else ""
+        return {
+            name: self.prefix + name.removeprefix("model.") if name.startswith("model.") else head_prefix + name
+            for name in skeleton.state_dict()
+            if not name.startswith("model.layers.") and not (name == "lm_head.weight" and self.is_tied)
+        }
+
+    @property
+    def is_tied(self) -> bool:
+        return bool(self.architecture.config.tie_word_embeddings)
+
+    def outer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
+        shapes = self.architecture.skeleton.state_dict()
+        return {name: self._read(disk, shapes[name].shape) for name, disk in self.outer_names.items() if name not in skip}
+
+    def layer(self, index: int) -> dict[str, Weight]:
+        """Every tensor of one decoder layer, by its name within the layer."""
+        weights = {}
+        for name, expected in self.architecture.layers[index].state_dict().items():
+            names = self._layer_names(index, name)
+            if name not in (self.architecture.gate_up, self.architecture.down):
+                weights[name] = self._read(names[0], expected.shape)
+            elif len(names) == 1 and ".experts.0." not in names[0]:
+                weights[name] = self._read_fused(names[0], expected.shape)
+            else:
+                weights[name] = self._read_stacked(names, expected.shape)
+        return weights
+
+    def used_tensors(self) -> set[str]:
+        """The tensors on disk that the language model is made of. Fails if it lacks any."""
+        names = list(self.outer_names.values())
+        for index, layer in enumerate(self.architecture.layers):
+            names += [disk for name in layer.state_dict() for disk in self._layer_names(index, name)]
+        used = set()
+        for name in names:
+            if not (parts := self.checkpoint.parts(name)):
+                raise MoequantError(f"{self.checkpoint.name} lacks the tensor {name}")
+            used.update(parts)
+        return used
+
+    def _layer_names(self, index: int, name: str) -> list[str]:
+        architecture, layer = self.architecture, f"{self.prefix}layers.{index}."
+        if name not in (architecture.gate_up, architecture.down):
+            spellings = [layer + disk_name(architecture, name), layer + name]
+            return [next((disk for disk in spellings if self.checkpoint.parts(disk)), spellings[0])]
+        is_down = name == architecture.down
+        block = disk_name(architecture, f"{architecture.block}.")
+        for fused in (layer + block + architecture.family.fused[is_down], layer + name):
+            if self.checkpoint.parts(fused):
+                return [fused]
+        wanted = slice(2, 3) if is_down else slice(0, 2)
+        experts = range(architecture.num_experts)
+        return [f"{layer}{module}.weight" for e in experts for module in expert_modules(architecture, e)[wanted]]
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> Weight:
+        weight = self.checkpoint.read(name, columns=shape[-1] if shape else None)
+        if tuple(weight.shape) != tuple(shape):
+            raise MoequantError(
+                f"{self.checkpoint.name}: {name} is {list(weight.shape)}, but the config implies {list(shape)}"
+            )
+        return weight
+
+    def _read_fused(self, name: str, shape: torch.Size) -> Tensor:
+        experts, rows, columns = shape
+        stored = self.checkpoint.tensors.entries[name].shape
+        transposed = self._fused_transposed(name) if rows == columns else stored == (experts, columns, rows)
+        weight = self._read(name, (experts, columns, rows) if transposed else shape)
+        assert isinstance(weight, Tensor)  # no format packs stacked experts
+        return weight.mT.contiguous() if transposed else weight
+
+    def _fused_transposed(self, square: str) -> bool:
+        """A square stack does not show its orientation, but its partner, which cannot be square too, does."""
+        architecture, entries = self.architecture, self.checkpoint.tensors.entries
+        index = int(square.removeprefix(f"{self.prefix}layers.").split(".")[0])
+        layer = architecture.layers[index]
+        return any(
+            entries[self._layer_names(index, name)[0]].shape != layer.get_parameter(name).shape
+            for name in (architecture.gate_up, architecture.down)
+        )
+
+    def _read_stacked(self, names: list[str], shape: torch.Size) -> Weight:
+        experts, rows, columns = shape
+        matrices: Iterator[Weight] = (self._read(name, (rows * experts // len(names), columns)) for name in names)
+        first = next(matrices)
+        if isinstance(first, Tensor):
+            stack = first.new_empty(len(names), *first.shape)  # filled in place: a list would double the memory
+            stack[0] = first
+            for slot, matrix in enumerate(matrices, 1):
+                stack[slot] = matrix.dequantize() if isinstance(matrix, PackedWeight) else matrix
+            return stack.view(shape)
+        packed = [first]
+        for name, matrix in zip(names[1:], matrices, strict=True):
+            if not isinstance(matrix, PackedWeight) or (matrix.bits, matrix.group_size) != (first.bits, first.group_size):
+                raise MoequantError(f"{self.checkpoint.name}: {name} is not packed like the other experts of its layer")
+            packed.append(matrix)
+        joined = PackedWeight.cat(packed, dim=0)
+        return PackedWeight(joined.words.view(experts, rows, -1), joined.scales.view(experts, rows, -1), first.bits)

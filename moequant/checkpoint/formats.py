@@ -27,8 +27,9 @@ class Targets:
 
     experts: Scheme
     dense: Scheme | None
-    dense_modules: Sequence[str]  # within a decoder layer, in every spelling: "self_attn.q_proj"
-    untouched_modules: Sequence[str]  # the full name of every other matrix
+    dense_modules: Sequence[str]  # within a decoder layer: "self_attn.q_proj"
+    routers: Sequence[str]  # within a decoder layer, in every spelling
+    carried_parts: Sequence[str]  # sub-models that may hold modules of the same names: "layers.61", "mtp"
 
 
 class CompressedTensors:
@@ -55,7 +56,11 @@ class CompressedTensors:
             "format": "pack-quantized",
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": list(targets.untouched_modules),
+            "ignore": [
+                "lm_head",
+                *(rf"re:.*\.{re.escape(router)}$" for router in targets.routers),
+                *(rf"re:(.*\.)?{re.escape(part)}\." for part in targets.carried_parts),
+            ],
         }
 
     def check(self, config: dict[str, Any]) -> None:
@@ -68,14 +73,15 @@ class CompressedTensors:
             if not plain or group.get("input_activations") or weights.get("actorder") in ("group", "dynamic", True):
                 raise MoequantError("moequant reads symmetric 4- or 8-bit weights with 16-bit activations only")
 
-    def declared(self, config: dict[str, Any], module: str) -> Scheme | None:
+    def declared(self, config: dict[str, Any], module: str, by_class: bool = True) -> Scheme | None:
         """The scheme that an engine will assume for a module, by vLLM's order of matching."""
 
         def named(patterns: Sequence[str]) -> bool:
             return module in patterns or any(p.startswith("re:") and re.match(p[3:], module) for p in patterns)
 
         groups = list(config["config_groups"].values())
-        matches = [g for g in groups if named(g["targets"])] + [g for g in groups if "Linear" in g["targets"]]
+        matches = [g for g in groups if named(g["targets"])]
+        matches += [g for g in groups if by_class and "Linear" in g["targets"]]
         if not matches or named(config.get("ignore") or ()):
             return None
         return Scheme(matches[0]["weights"]["num_bits"], matches[0]["weights"].get("group_size") or -1)

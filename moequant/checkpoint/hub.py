@@ -63,4 +63,6 @@ def _download(download: Callable[..., Any], model: str | Path, **options: Any) -
         raise MoequantError(f"{model} is gated: accept its terms on the Hub, then run `hf auth login`") from error
     except OSError as error:  # every HTTP and connection error of the Hub client is one
         reason = str(error).strip().splitlines()[0]
-        raise MoequantError(f"no such model: {model} is not a folder, and the Hub did not give it ({reason})") from error
+        raise MoequantError(
+            f"no such model: {model} is not a folder, and the Hub did not give it ({reason})"
+        ) from error

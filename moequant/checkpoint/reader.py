@@ -67,11 +67,15 @@ class Checkpoint:
             name = _STORED_DTYPES[max(floats, key=lambda entry: entry.size).dtype]
         return _DTYPES[name]
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(self.folder.glob("*token*")) or any(self.folder.glob("vocab.*"))
+
     def tokenizer(self, trust_remote_code: bool = False) -> Any:
         from transformers import AutoTokenizer
 
         # Without its files, transformers would build an empty tokenizer and say nothing.
-        if not any(self.folder.glob("*token*")) and not any(self.folder.glob("vocab.*")):
+        if not self.has_tokenizer:
             raise MoequantError(f"{self.name} has no tokenizer files")
         try:
             return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
@@ -103,12 +107,18 @@ class Checkpoint:
                 raise MoequantError(f"{self.name} stores {module} as {stored}, but its config says {declared}")
             return weight
         tensor = self.tensors[name]
+        if self.format and columns and tensor.ndim == 2 and (declared := self._declared_by_name(module)):
+            raise MoequantError(f"{self.name} stores {module} unquantized, but its config says {declared}")
         if not self.tensors.entries[name].dtype.startswith("F8"):
             return tensor
         scales = [name + suffix for suffix in fp8.SCALE_SUFFIXES if name + suffix in self.tensors]
         if not scales:
             raise MoequantError(f"{self.name} stores {name} in FP8 but lacks its scale, {name}_scale_inv")
         return fp8.decode_fp8(name, tensor, self.tensors[scales[0]], fp8.block_shape(self.quantization), self.dtype)
+
+    def _declared_by_name(self, module: str) -> Scheme | None:
+        """A target by class is left out: whether a module is a Linear differs between engines."""
+        return self.format and self.format.declared(self.quantization, module, by_class=False)
 
     def _setting(self, key: str) -> Any:
         """A config value, which a multimodal model may keep under `text_config`."""

@@ -1,6 +1,7 @@
 """The safetensors files of a folder, as one table of tensors."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,12 +28,13 @@ class Entry:
 
 
 class TensorFiles:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: Sequence[str] = ()) -> None:
+        """Of the given files, or by default of those that transformers would load."""
         self.folder = folder
         self._open_file: tuple[str, Any] | None = None
         self.entries: dict[str, Entry] = {}
-        listed = self._listed_tensors()
-        self.files = sorted(set(listed.values())) or ["model.safetensors"]
+        listed = {} if files else self._listed_tensors()
+        self.files = list(files) or sorted(set(listed.values())) or ["model.safetensors"]
         for file in self.files:
             handle = self._handle(file)
             for name in handle.keys():  # noqa: SIM118  (a handle is not a dict)

@@ -27,7 +27,7 @@ class Architecture:
         self._rescales_input = bool(listed and listed.scales_expert_input)
         self.config = self._parse(config, (listed and listed.native_type) or model_type)
         self.skeleton = self.build()
-        self.layers: list[nn.Module] = list(getattr(self.skeleton.base_model, "layers", ()))
+        self.layers: list[nn.Module] = list(getattr(getattr(self.skeleton, "model", None), "layers", ()))
 
         found = [self._find_experts(layer) for layer in self.layers]
         self.moe_layers = [index for index, experts in enumerate(found) if experts]

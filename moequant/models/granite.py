@@ -50,7 +50,9 @@ class GraniteAsMixtral(StoredModel):
 
     def layer(self, index: int) -> dict[str, Weight]:
         weights = self._granite.layer(index)
-        renamed = {name.replace("block_sparse_moe.", "mlp.").replace(".router.", ".gate."): weights[name] for name in weights}
+        renamed = {
+            name.replace("block_sparse_moe.", "mlp.").replace(".router.", ".gate."): weights[name] for name in weights
+        }
         return self._folded(renamed)
 
     def used_tensors(self) -> set[str]:

@@ -60,7 +60,9 @@ class StoredModel:
 
     def outer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
         shapes = self.architecture.skeleton.state_dict()
-        return {name: self._read(disk, shapes[name].shape) for name, disk in self.outer_names.items() if name not in skip}
+        return {
+            name: self._read(disk, shapes[name].shape) for name, disk in self.outer_names.items() if name not in skip
+        }
 
     def layer(self, index: int) -> dict[str, Weight]:
         """Every tensor of one decoder layer, by its name within the layer."""
@@ -86,6 +88,13 @@ class StoredModel:
                 raise MoequantError(f"{self.checkpoint.name} lacks the tensor {name}")
             used.update(parts)
         return used
+
+    def carried_tensors(self) -> list[str]:
+        """The other weights on disk, such as a vision tower or a multi-token-prediction layer."""
+        rest = self.checkpoint.tensors.entries.keys() - self.used_tensors()
+        companions = {part for name in rest for part in self.checkpoint.parts(name) if part != name}
+        # Some checkpoints store a tied head twice. Engines ignore the copy, and folds would leave it behind.
+        return sorted(name for name in rest - companions if not (self.is_tied and name.endswith("lm_head.weight")))
 
     def _layer_names(self, index: int, name: str) -> list[str]:
         architecture, layer = self.architecture, f"{self.prefix}layers.{index}."
@@ -139,7 +148,10 @@ class StoredModel:
             return stack.view(shape)
         packed = [first]
         for name, matrix in zip(names[1:], matrices, strict=True):
-            if not isinstance(matrix, PackedWeight) or (matrix.bits, matrix.group_size) != (first.bits, first.group_size):
+            if not isinstance(matrix, PackedWeight) or (matrix.bits, matrix.group_size) != (
+                first.bits,
+                first.group_size,
+            ):
                 raise MoequantError(f"{self.checkpoint.name}: {name} is not packed like the other experts of its layer")
             packed.append(matrix)
         joined = PackedWeight.cat(packed, dim=0)

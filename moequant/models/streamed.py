@@ -53,7 +53,7 @@ class StreamedModel:
         # The shell is the model with its layers bypassed: transformers still does all that lies around them.
         self._shell = self.architecture.build(self.dtype)
         fill_buffers(self._shell, device)
-        for index, layer in enumerate(self._shell.base_model.layers):
+        for index, layer in enumerate(self._shell.model.layers):
             layer.forward = partial(self._bypass, index)
         self._embedded = self._final = torch.empty(0)
 
@@ -84,6 +84,14 @@ class StreamedModel:
         self._final = torch.empty(0)
         return logits
 
+    def whole(self) -> Any:
+        """The ordinary model, with every layer in memory. This object is spent."""
+        self._load_outer(skip=())
+        layers = self._shell.model.layers
+        for index in range(len(layers)):
+            layers[index] = self.layer(index).module
+        return self._shell
+
     def release_outer(self) -> None:
         """Free the embedding and the head, which can outweigh a layer."""
         for module in (self._shell.get_input_embeddings(), self._shell.lm_head):
@@ -97,16 +105,16 @@ class StreamedModel:
             self._shell.lm_head.weight = self._shell.get_input_embeddings().weight
 
     def _enter(self, ids: Tensor) -> Tensor:
-        self._shell.base_model(input_ids=ids.to(self.device), use_cache=False)
+        self._shell.model(input_ids=ids.to(self.device), use_cache=False)
         return self._embedded
 
     def _layer_arguments(self, index: int, length: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if (index, length) not in self._arguments:
-            if self._shell.base_model.norm.weight.is_meta:
+            if self._shell.model.norm.weight.is_meta:
                 self._load_outer(skip=("lm_head.weight", "model.embed_tokens.weight"))
             row = torch.zeros(1, length, self.architecture.hidden_size, dtype=self.dtype, device=self.device)
             with torch.no_grad():
-                self._shell.base_model(inputs_embeds=row, use_cache=False)
+                self._shell.model(inputs_embeds=row, use_cache=False)
         return self._arguments[index, length]
 
     def _bypass(self, index: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,0 +1,57 @@
+"""Factoring a Hessian for error-compensated rounding."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_RETRIES = 6
+
+
+@dataclass(frozen=True)
+class Factor:
+    """H = U diag(d) Uᵀ with U unit upper triangular, after putting the channels in `order`.
+
+    The loss of an error Δ is then Σ_k d_k (Δ U)_k², whose k-th term involves no channel after k.
+    """
+
+    order: Tensor  # [E, K]; the channel to round first comes first
+    feedback: Tensor  # [E, K, K]: U
+    pivots: Tensor  # [E, K]: d
+    extra_damping: Tensor  # [E]; above zero where the Hessian would not factor as given
+
+    @property
+    def importance(self) -> Tensor:
+        """[E, K] in the original order: what an error in each channel costs once the later ones have made up for it."""
+        return torch.empty_like(self.pivots).scatter_(1, self.order, self.pivots)
+
+
+def permuted(matrices: Tensor, order: Tensor) -> Tensor:
+    """Rows and columns of matrices [E, K, K] in order [E, K]."""
+    return take_rows(matrices, order).gather(2, order[:, None, :].expand_as(matrices))
+
+
+def take_rows(matrices: Tensor, order: Tensor) -> Tensor:
+    """Rows of matrices [E, K, N] in order [E, K]. Whole rows are copied, which is far faster than a gather."""
+    offsets = torch.arange(len(order), device=order.device)[:, None] * order.shape[1]
+    return matrices.flatten(0, 1).index_select(0, (order + offsets).flatten()).view(matrices.shape)
+
+
+def factor(hessian: Tensor, order: Tensor) -> Factor:
+    """Factor hessian [E, K, K]. One Cholesky decomposition of the reversed matrix gives U; no inverse is needed."""
+    reverse = permuted(hessian, order.flip(1))
+    lower, failures = torch.linalg.cholesky_ex(reverse.mT)  # symmetric, and LAPACK reads columns
+    extra = torch.zeros(len(hessian), device=hessian.device)
+    for attempt in range(_RETRIES + 1):
+        failed = failures.nonzero()[:, 0]
+        if not len(failed):
+            break
+        if attempt == _RETRIES:
+            raise FloatingPointError("a Hessian is not finite")
+        extra[failed] = 0.01 * 4**attempt
+        damped = reverse[failed]
+        diagonal = damped.diagonal(dim1=1, dim2=2)
+        diagonal += extra[failed, None] * (diagonal + diagonal.median(1, keepdim=True).values) + 1e-30
+        lower[failed], failures[failed] = torch.linalg.cholesky_ex(damped)
+    roots = lower.diagonal(dim1=1, dim2=2).clone()
+    return Factor(order, lower.div_(roots[:, None, :]).flip(1, 2), roots.square().flip(1), extra)

@@ -1,0 +1,48 @@
+"""GPTQ: round one column at a time, and let the columns still to come make up for its error.
+
+This is the LDL form of the method (Chee et al. 2023, after Frantar et al. 2022). Column k is rounded not to its own
+value but to that plus Σ_{j<k} Δ_j U_jk, where Δ is the error so far and U comes from `curvature.factor`.
+"""
+
+import torch
+from torch import Tensor
+
+from moequant.algorithms.curvature import Factor, take_rows
+from moequant.algorithms.grid import Grid
+
+_LEAF = 8  # columns rounded in a plain loop; all feedback over longer distances is a matrix product
+
+
+def round_with_feedback(weight: Tensor, scales: Tensor, inputs: Factor, grid: Grid) -> Tensor:
+    """Codes [E, N, K], as floats, for weight [E, N, K] and fixed scales [E, N, K / g]."""
+    # Transposed, so that a column of the weight is a contiguous row of every expert.
+    targets = take_rows(weight.mT.contiguous(), inputs.order)  # [E, K, N]; ends as the codes
+    errors = targets.clone()  # starts as the weight and ends as Δ
+    groups = inputs.order // grid.group_size
+    scales = scales.mT.contiguous()  # [E, G, N]
+    experts = torch.arange(len(weight), device=weight.device)[:, None]
+
+    def solve(start: int, stop: int) -> None:
+        if stop - start <= _LEAF:
+            span = slice(start, stop)
+            steps = scales[experts, groups[:, span]]
+            _round_leaf(targets[:, span], errors[:, span], steps, inputs.feedback[:, span, span], grid)
+            return
+        middle = start + (stop - start + _LEAF) // (2 * _LEAF) * _LEAF
+        solve(start, middle)
+        done, rest = slice(start, middle), slice(middle, stop)
+        targets[:, rest] += inputs.feedback[:, done, rest].mT @ errors[:, done]
+        solve(middle, stop)
+
+    solve(0, weight.shape[-1])
+    return take_rows(targets, inputs.order.argsort(1)).mT
+
+
+def _round_leaf(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, grid: Grid) -> None:
+    """targets, errors and steps are [E, c, N]; feedback is [E, c, c]."""
+    columns = zip(
+        targets.split(1, 1), errors.split(1, 1), steps.split(1, 1), feedback[..., None].unbind(1), strict=True
+    )
+    for k, (target, error, step, spread) in enumerate(columns, 1):
+        error.addcmul_(grid.round_(target.div_(step)), step, value=-1)
+        targets[:, k:].addcmul_(spread[:, k:], error)

@@ -1,0 +1,89 @@
+"""The integer grid, and choosing each group's scale on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_CACHED_ELEMENTS = 1 << 16  # the search makes many passes; on a processor they should stay in its L2 cache
+
+
+@dataclass(frozen=True)
+class Grid:
+    bits: int
+    group_size: int
+    scale_dtype: torch.dtype
+
+    @property
+    def low(self) -> int:
+        return -(1 << (self.bits - 1))
+
+    @property
+    def high(self) -> int:
+        return (1 << (self.bits - 1)) - 1
+
+    def storable(self, scales: Tensor) -> Tensor:
+        """The nearest non-zero, finite scales that the file can hold. Codes are chosen for these."""
+        limits = torch.finfo(self.scale_dtype)
+        smallest = max(limits.smallest_normal * limits.eps, 1e-30)
+        return scales.abs().clamp_(smallest, limits.max).copysign_(scales).to(self.scale_dtype).float()
+
+    def round_(self, steps: Tensor) -> Tensor:
+        """Weights in units of their scale to codes, in place."""
+        return steps.round_().clamp_(self.low, self.high)
+
+
+def absmax_scales(weight: Tensor, grid: Grid) -> Tensor:
+    """The textbook rule: positive scales that span each group's largest magnitude. [E, N, K] to [E, N, K / g]."""
+    return grid.storable(weight.unflatten(-1, (-1, grid.group_size)).abs().amax(-1) / (grid.high + 0.5))
+
+
+def signed_peaks(groups: Tensor) -> Tensor:
+    """The element of largest magnitude along the last axis."""
+    smallest, largest = groups.amin(-1), groups.amax(-1)
+    return torch.where(largest > -smallest, largest, smallest)
+
+
+def search_scales(weight: Tensor, importance: Tensor | None, grid: Grid, reaches: Sequence[float]) -> Tensor:
+    """The scales [E, N, K / g] with the least rounding error in weight [E, N, K], weighted by importance [E, K].
+
+    The grid has one more level below zero than above, so each group's peak is sent to that side by the sign of its
+    scale. A reach of 1 puts the peak on the last level, and a greater one clips it to make the steps finer.
+    """
+    groups = weight.unflatten(-1, (-1, grid.group_size))  # [E, N, G, g]
+    levels = torch.tensor(reaches, device=weight.device).view(-1, 1, 1, 1) * grid.low
+    candidates = grid.storable(signed_peaks(groups) / levels)  # [C, E, N, G]
+    errors = torch.empty_like(candidates)
+    roots = None if importance is None else importance.sqrt().unflatten(-1, (1, -1, grid.group_size))
+    for part in _cached_parts(weight):
+        block, inverses = groups[part], candidates[:, *part, :, None].reciprocal()
+        steps, codes = torch.empty_like(block), torch.empty_like(block)
+        for inverse, error in zip(inverses, errors[:, *part], strict=True):
+            torch.mul(block, inverse, out=steps)
+            steps -= torch.round(steps, out=codes).clamp_(grid.low, grid.high)
+            torch.linalg.vector_norm(steps if roots is None else steps.mul_(roots[part[0]]), dim=-1, out=error)
+    return candidates.gather(0, errors.mul_(candidates.abs()).min(0, keepdim=True).indices)[0]
+
+
+def round_to_nearest(weight: Tensor, scales: Tensor, grid: Grid) -> Tensor:
+    """Codes [E, N, K], as floats."""
+    return grid.round_(weight.unflatten(-1, (-1, grid.group_size)) / scales[..., None]).flatten(-2)
+
+
+def expand(codes: Tensor, scales: Tensor) -> Tensor:
+    """The weight that codes [E, N, K] and scales [E, N, K / g] stand for."""
+    return (codes.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2)
+
+
+def _cached_parts(weight: Tensor) -> list[tuple[slice, slice]]:
+    experts, rows, columns = weight.shape
+    if weight.device.type != "cpu":
+        return [(slice(None), slice(None))]
+    elements = _CACHED_ELEMENTS * torch.get_num_threads()
+    expert_step, row_step = max(1, elements // (rows * columns)), max(1, elements // columns)
+    return [
+        (slice(expert, expert + expert_step), slice(row, row + row_step))
+        for expert in range(0, experts, expert_step)
+        for row in range(0, rows, row_step)
+    ]

@@ -1,0 +1,49 @@
+"""An orthogonal change of basis that spreads every channel over the others."""
+
+import random
+
+import torch
+from torch import Tensor
+
+_LARGEST_FACTOR = 128
+
+
+class Rotation:
+    """Random signs, then a Kronecker product of Hadamard matrices and, for an odd factor of the size, a cosine one.
+
+    The seed goes into the manifest, so the result must not depend on torch's version or device.
+    """
+
+    def __init__(self, size: int, seed: int) -> None:
+        signs = random.Random(seed)
+        self._signs = torch.tensor([1.0 if signs.random() < 0.5 else -1.0 for _ in range(size)])
+        self._factors = []
+        while size % 2 == 0:
+            width = min(size & -size, _LARGEST_FACTOR)
+            self._factors.append(_hadamard(width))
+            size //= width
+        if size > 1:
+            self._factors.append(_cosines(size))
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """rows [..., size] in fp32, times the rotation."""
+        result, outer = rows * self._signs.to(rows.device), 1
+        for factor in self._factors:  # each mixes one digit of the channel's index, the lowest first
+            factor = factor.to(rows.device)
+            digits = result.reshape(-1, len(factor), outer)
+            result = digits[..., 0] @ factor if outer == 1 else factor.T @ digits
+            outer *= len(factor)
+        return result.reshape(rows.shape)
+
+
+def _hadamard(size: int) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix / size**0.5
+
+
+def _cosines(size: int) -> Tensor:
+    """The type-IV discrete cosine transform, which is orthogonal at any size."""
+    steps = torch.arange(size, dtype=torch.float64) + 0.5
+    return (torch.cos(torch.pi / size * steps[:, None] * steps) * (2 / size) ** 0.5).float()

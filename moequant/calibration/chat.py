@@ -1,0 +1,24 @@
+"""Turning a conversation into the token ids that the model would see."""
+
+from typing import Any
+
+import jinja2
+
+from moequant.errors import MoequantError
+
+# Some templates print today's date. A fixed one keeps the tokens, and so the output, the same from day to day.
+_FIXED_DATE = "{%- macro strftime_now(pattern) -%}January 01, 2025{%- endmacro -%}"
+
+
+def chat_ids(tokenizer: Any, messages: list[dict[str, Any]], *, open_reply: bool = False) -> list[int]:
+    """Token ids by the model's chat template, or of the turns as paragraphs if it has none."""
+    if not tokenizer.chat_template:
+        return list(tokenizer("".join(f"{turn['content']}\n\n" for turn in messages))["input_ids"])
+    template = _FIXED_DATE + tokenizer.get_chat_template()
+    try:
+        text = tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=open_reply, chat_template=template
+        )
+    except jinja2.TemplateError as error:
+        raise MoequantError(f"the model's chat template refuses this conversation: {error}") from error
+    return list(tokenizer(text, add_special_tokens=False)["input_ids"])  # the template has put them in

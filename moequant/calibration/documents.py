@@ -1,0 +1,131 @@
+"""Reading documents from a data file or a Hub data set."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moequant.errors import MoequantError
+
+_WHOLE_FILE_LIMIT = 256_000_000  # bytes of a file that must be read at once, and characters of one JSON line
+_HUB_ROW_LIMIT = 1_000_000
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROW_KEYS = "`text`, `messages` or `input_ids`"
+
+
+@dataclass(frozen=True)
+class Document:
+    """Exactly one of `text`, `messages` and `input_ids` is set."""
+
+    place: str  # for error messages: "data.jsonl, line 7"
+    text: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    input_ids: list[int] | None = None
+
+
+def read_documents(source: str) -> Iterator[Document]:
+    """The documents of a text file (one), a JSON Lines file, a JSON array, or a Hub data set NAME[:CONFIG[:SPLIT]]."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        raise MoequantError(f"{source} is a folder; give --data a text or JSON Lines file")
+    if path.exists():
+        rows = _file_rows(path)
+    elif re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]*){0,2}", source) and not _names_a_file(path):
+        rows = _hub_rows(source)
+    else:
+        raise MoequantError(f"no such data file: {source}")
+    for place, row in rows:
+        if document := _document(place, row):
+            yield document
+
+
+def _names_a_file(path: Path) -> bool:
+    return path.parent.is_dir() or path.suffix.lower() in (".txt", ".json", ".jsonl", ".md", ".csv")
+
+
+def _file_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(4096)
+            start = text.lstrip()
+            if "\0" in start:
+                raise MoequantError(f"{path} is not UTF-8 text: it holds null bytes")
+            is_array = re.match(r'\[\s*(\{\s*"|"|\]\s*$)', start) and path.suffix.lower() not in (".txt", ".md")
+            if not is_array and (path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\{\s*"', start)):
+                file.seek(0)
+                lines = enumerate(iter(lambda: file.readline(_WHOLE_FILE_LIMIT), ""), 1)
+                yield from ((f"{path}, line {n}", _parse(line, path, n)) for n, line in lines if line.strip())
+            elif path.stat().st_size > _WHOLE_FILE_LIMIT:
+                raise MoequantError(f"{path} is over 256 MB; use a part of it, or JSON Lines, which may be any size")
+            elif is_array:
+                rows = _parse(text + file.read(), path, 1)
+                yield from ((f"{path}, item {n}", row) for n, row in enumerate(rows, 1))
+            else:
+                yield str(path), text + file.read()
+    except UnicodeDecodeError as error:
+        raise MoequantError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text.rstrip())
+    except json.JSONDecodeError as error:
+        raise MoequantError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON: {error.msg}") from error
+    except RecursionError as error:
+        raise MoequantError(f"{path}, line {first_line}: the JSON is nested too deeply") from error
+
+
+def _hub_rows(source: str) -> Iterator[tuple[str, Any]]:
+    name, config, split = [*source.split(":"), "", ""][:3]
+    try:
+        import datasets
+
+        splits = datasets.load_dataset(name, config or None, streaming=True)
+        # Never a test split unless it is asked for by name: scores are measured on those.
+        split = split or next((candidate for candidate in splits if candidate.startswith("train")), "train")
+        if split not in splits:
+            raise MoequantError(
+                f"{name} has no split {split}; choose from {', '.join(splits)} as {name}:{config}:SPLIT"
+            )
+        rows: Iterable[Any] = splits[split].take(_HUB_ROW_LIMIT)
+        yield from ((f"{source}, row {n}", row) for n, row in enumerate(rows, 1))
+    except (ImportError, OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise MoequantError(f"{source} is not a file, and cannot be read as a Hub data set: {reason}") from error
+
+
+def _document(place: str, row: Any) -> Document | None:
+    """None for a row that is well formed but empty."""
+    if isinstance(row, str):
+        row = {"text": row}
+    if not isinstance(row, dict):
+        raise MoequantError(f"{place}: expected an object with {_ROW_KEYS}")
+    if (ids := row.get("input_ids")) is not None:
+        if not isinstance(ids, list) or any(type(token) is not int for token in ids):
+            raise MoequantError(f"{place}: `input_ids` must be a list of whole numbers")
+        return Document(place, input_ids=ids) if ids else None
+    if (turns := row.get("messages") or row.get("conversations")) is not None:
+        if not isinstance(turns, list):
+            raise MoequantError(f"{place}: `messages` must be a list of turns")
+        return Document(place, messages=[_turn(place, turn) for turn in turns]) if turns else None
+    if isinstance(text := row.get("text"), str):
+        return Document(place, text=text.replace("\r\n", "\n").strip("\n")) if text.strip() else None
+    if row.get("messages") == []:
+        return None
+    raise MoequantError(f"{place}: expected {_ROW_KEYS}, but found the keys {', '.join(list(row)[:8]) or 'none'}")
+
+
+def _turn(place: str, turn: Any) -> dict[str, Any]:
+    """A turn in the OpenAI or the ShareGPT spelling."""
+    if isinstance(turn, dict):
+        role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+            content = "".join(str(part.get("text", "")) for part in content)
+        if content is None and turn.get("tool_calls"):
+            content = ""
+        if isinstance(role, str) and isinstance(content, str):
+            rest = {key: value for key, value in turn.items() if key not in ("from", "value") and value is not None}
+            return rest | {"role": _SHAREGPT_ROLES.get(role.lower(), role.lower()), "content": content}
+    raise MoequantError(f"{place}: each turn needs a `role` and a text `content`")

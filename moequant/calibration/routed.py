@@ -1,0 +1,86 @@
+"""Running the routed experts one at a time, each over all of its tokens.
+
+A layer is first run with its experts held back, which records what they would have been given. Going expert by
+expert then reads each weight once and gives products long enough to run at full speed.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from moequant.devices import batch_tokens
+
+
+@dataclass
+class Routed:
+    """What a layer's router decided. A slot is one (token, choice) pair, numbered token * k + choice."""
+
+    inputs: Tensor  # [T, H]
+    ids: Tensor  # [T, k]
+    gates: Tensor  # [T, k] fp32
+    num_experts: int
+
+    @cached_property
+    def counts(self) -> Tensor:
+        return self.ids.flatten().bincount(minlength=self.num_experts)
+
+    @cached_property
+    def _slots_by_expert(self) -> tuple[Tensor, ...]:
+        return self.ids.flatten().argsort(stable=True).split(self.counts.tolist())
+
+    def pieces(self, expert: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """One expert's slots and their tokens, a few thousand at a time."""
+        slots = self._slots_by_expert[expert]
+        for piece in slots.split(2 * batch_tokens(slots.device)) if len(slots) else ():
+            yield piece, piece // self.ids.shape[1]
+
+
+@contextmanager
+def held_back(experts: nn.Module, record: Callable[[Tensor, Tensor, Tensor], None]) -> Iterator[None]:
+    """Within this, the experts add nothing, and `record` gets their inputs, ids and gates."""
+
+    def forward(inputs: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+        record(inputs, ids, gates)
+        return torch.zeros_like(inputs)
+
+    experts.forward = forward
+    try:
+        yield
+    finally:
+        del experts.forward
+
+
+def take(rows: Tensor, tokens: Tensor) -> Tensor:
+    """Rows of an activation that may have been spilled, on the device of `tokens`."""
+    return rows.index_select(0, tokens.to(rows.device)).to(tokens.device)
+
+
+def add(rows: Tensor, tokens: Tensor, values: Tensor) -> None:
+    # No token occurs twice in one expert, so the result does not depend on the order of the additions.
+    rows.index_copy_(0, tokens.to(rows.device), (take(rows, tokens) + values).to(rows.device))
+
+
+def expert_forward(inputs: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
+    """inputs [n, H] to the neurons' activations [n, I] and the output [n, H], before the routing weight."""
+    gate, up = (inputs @ gate_up.T).chunk(2, dim=-1)
+    neurons = silu(gate).mul_(up)
+    return neurons, neurons @ down.T
+
+
+def expert_backward(
+    inputs: Tensor, gates: Tensor, output_grad: Tensor, gate_up: Tensor, down: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The neurons' activations [n, I], and the gradients at gate_up's output [n, 2I] and at the gates [n]."""
+    gate, up = (inputs @ gate_up.T).chunk(2, dim=-1)
+    opened = silu(gate)
+    neurons = opened * up
+    neuron_grad = output_grad @ down
+    gates_grad = (neuron_grad * neurons).sum(-1).float()
+    neuron_grad *= gates[:, None].to(inputs.dtype)
+    gate_up_grad = torch.cat((torch.ops.aten.silu_backward(neuron_grad * up, gate), neuron_grad * opened), dim=-1)
+    return neurons, gate_up_grad, gates_grad

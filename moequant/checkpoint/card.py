@@ -1,0 +1,55 @@
+"""The model card of an output."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from moequant.checkpoint.manifest import mean_expert_error, starved_experts
+from moequant.sizes import format_size
+
+_FP16_HEADROOM = 65504 / 4  # other text may drive activations higher than calibration did
+
+
+def serve_command(model: str, tp: int) -> str:
+    safe = f"./{model}" if model.startswith("-") else model
+    return shlex.join(["vllm", "serve", safe, *(["--tensor-parallel-size", str(tp)] if tp > 1 else [])])
+
+
+def model_card(manifest: dict[str, Any], output: Path, source_folder: Path) -> str:
+    source = manifest["source"]
+    header = _licence(source_folder / "README.md") | {"tags": ["moequant", manifest["format"], "moe", "4-bit"]}
+    if source["revision"] and "/" in source["name"]:
+        header |= {"base_model": source["name"], "base_model_relation": "quantized"}
+    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.filters |= {"code": _code, "size": format_size}
+    template = environment.from_string(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8"))
+    name = " ".join(output.resolve().name.split())
+    peak = max(layer.get("peak_activation", 0) for layer in manifest["layers"])
+    return template.render(
+        header=yaml.safe_dump(header),
+        name=name,
+        literal_name=json.dumps(name, ensure_ascii=False),
+        serve=serve_command(name, manifest["tensor_parallel"]),
+        starved=len(starved_experts(manifest)),
+        error=mean_expert_error(manifest),
+        unsafe_peak=peak if peak > _FP16_HEADROOM else None,
+        **manifest,
+    )
+
+
+def _licence(source_card: Path) -> dict[str, Any]:
+    """The source's terms bind its quantized copy too."""
+    text = source_card.read_text(encoding="utf-8-sig", errors="replace") if source_card.is_file() else ""
+    header = re.match(r"---\n(.*?)\n---", text, re.DOTALL)
+    lines = re.findall(r"^(license(?:_name|_link)?): *(\S.*)$", header[1] if header else "", re.MULTILINE)
+    return {key: value.strip("'\" ") for key, value in lines}
+
+
+def _code(text: str) -> str:
+    """A Markdown code span, in which a name stays text whatever it holds."""
+    return "`" + " ".join(text.replace("`", "'").split()) + "`"

@@ -1,0 +1,100 @@
+"""The output folder. It is claimed by one run, never looks complete until it is, and survives a kill at any moment."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from moequant.checkpoint.hub import read_json
+from moequant.errors import MoequantError
+
+WORK = ".moequant-work"  # inside the output while it is unfinished
+
+
+def require_free(path: Path) -> None:
+    """Refuse a folder that holds anything but an unfinished run."""
+    if path.exists() and not path.is_dir():
+        raise MoequantError(f"the output {path} is a file; give -o a new folder")
+    if path.is_dir() and any(path.iterdir()) and not (path / WORK).is_dir():
+        raise MoequantError(f"the output folder {path} is not empty; give -o a new folder")
+
+
+def write_atomically(path: Path, write: Callable[[Path], object], scratch: Path) -> None:
+    """`path` appears whole or not at all. `scratch` is a folder on the same disk."""
+    partial = scratch / f"{path.name}.partial"
+    try:
+        partial.touch()
+        mode = partial.stat().st_mode  # by the user's umask; safetensors would make the file private
+        write(partial)
+        partial.chmod(mode)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+    except (OSError, SafetensorError) as error:
+        partial.unlink(missing_ok=True)
+        raise MoequantError(f"cannot write {path} ({error}); the same command will resume the run") from error
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial.replace(path)
+
+
+class OutputFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.work = path, path / WORK
+
+    @classmethod
+    @contextlib.contextmanager
+    def claim(cls, path: Path) -> Iterator["OutputFolder"]:
+        """Hold the folder for one run. If the block fails before it has finished a layer, no trace is left."""
+        require_free(path)
+        existed, folder = path.exists(), cls(path)
+        folder.work.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder.work / "lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise MoequantError(f"the output folder {path} is in use by another run") from error
+        try:
+            yield folder
+            shutil.rmtree(folder.work)
+        except BaseException:
+            if [entry.name for entry in path.iterdir()] == [WORK] and not folder._has_progress():
+                shutil.rmtree(folder.work if existed else path)
+            raise
+        finally:
+            lock.release()
+
+    def bind(self, inputs: dict[str, Any]) -> None:
+        """Record all that decides the result. Work that was done with other inputs is never continued."""
+        record = self.work / "inputs.json"
+        if record.exists():
+            before, now = read_json(record), json.loads(json.dumps(inputs))
+            if changed := [key for key in now if before.get(key) != now[key]]:
+                raise MoequantError(
+                    f"{self.path} holds an unfinished run with other inputs ({', '.join(changed)}); repeat its "
+                    "command to resume it, or delete the folder"
+                )
+        self.write_json(record, inputs)
+
+    def write_tensors(self, path: Path, tensors: dict[str, Tensor]) -> None:
+        on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        write_atomically(path, lambda partial: save_file(on_host, partial, {"format": "pt"}), self.work)
+
+    def write_text(self, path: Path, text: str) -> None:
+        write_atomically(path, lambda partial: partial.write_text(text, encoding="utf-8"), self.work)
+
+    def write_json(self, path: Path, content: Any, indent: int | None = 2) -> None:
+        self.write_text(path, json.dumps(content, indent=indent) + "\n")
+
+    def copy(self, source: Path, name: str) -> None:
+        """As a real file, even if `source` is a link into a cache."""
+        write_atomically(self.path / name, lambda partial: shutil.copyfile(source, partial), self.work)
+
+    def _has_progress(self) -> bool:
+        return any(self.work.glob("*.safetensors"))

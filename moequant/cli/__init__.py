@@ -1,0 +1,43 @@
+"""The command line: argument parsing and terminal output. Commands import torch only once they run."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from moequant import __version__
+from moequant.cli import quantize, recipes, verify
+from moequant.cli.terminal import err, out
+from moequant.errors import MoequantError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(quantize.quantize)
+app.command()(verify.verify)
+app.command()(recipes.recipes)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        out.print(f"moequant {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _moequant(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Turn a Mixture-of-Experts checkpoint into a 4-bit one, and measure what that cost."""
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not err.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    warnings.showwarning = lambda message, *_: err.print(f"warning: {message}")  # type: ignore[assignment]
+    try:
+        app(prog_name="moequant")
+    except (MoequantError, OSError) as error:
+        err.print(f"error: {' '.join(str(error).split())}")
+        sys.exit(1)

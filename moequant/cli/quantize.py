@@ -1,0 +1,81 @@
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import moequant
+from moequant.cli.options import Data, Device, Model, TrustRemoteCode
+from moequant.cli.terminal import TerminalProgress, out
+from moequant.cli.verify import print_verification
+from moequant.recipe import DEFAULT_RECIPE, load_recipe
+from moequant.sizes import format_size
+
+if TYPE_CHECKING:
+    from moequant.pipeline import Result
+
+_STARVED_SHOWN = 4
+
+
+def quantize(
+    model: Model,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="OUT", help="A new folder. Default: the model's name and -w4.")
+    ] = None,
+    recipe: Annotated[str, Option(metavar="NAME|FILE", help="See `moequant recipes`.")] = DEFAULT_RECIPE,
+    data: Data = None,
+    samples: Annotated[int | None, Option(metavar="N", help="Calibration windows. Default: by model shape.")] = None,
+    seq_len: Annotated[int | None, Option(metavar="L", help="Tokens in a window. Default: 512.")] = None,
+    group_size: Annotated[
+        int | None, Option(metavar="G", help="32, 64 or 128. Default: the largest that fits.")
+    ] = None,
+    dense_bits: Annotated[
+        int | None, Option(metavar="4|8|16", help="For attention, shared experts and dense layers. Default: 16.")
+    ] = None,
+    tp: Annotated[int, Option(metavar="N", help="Choose groups that vLLM can split over N GPUs.")] = 1,
+    format: Annotated[str, Option(metavar="F", help="The file format.")] = "compressed-tensors",
+    device: Device = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Write a 4-bit copy of a model, and verify it. The same command resumes an interrupted run."""
+    load_recipe(recipe).overridden(group_size=group_size, dense_bits=dense_bits)  # a slip shows before torch loads
+    result = moequant.quantize(
+        model,
+        output,
+        recipe=recipe,
+        data=data,
+        samples=samples,
+        seq_len=seq_len,
+        group_size=group_size,
+        dense_bits=dense_bits,
+        tp=tp,
+        format=format,
+        device=device,
+        trust_remote_code=trust_remote_code,
+        progress=TerminalProgress(),
+    )
+    _print_summary(model, result)
+
+
+def _print_summary(model: str, result: "Result") -> None:
+    from moequant.checkpoint.card import serve_command
+    from moequant.checkpoint.manifest import mean_expert_error, starved_experts
+
+    manifest, output = result.manifest, str(result.path)
+    before, after = manifest["source"]["size"], manifest["size"]
+    out.print(f"Wrote and verified {output}.")
+    out.print(f"  Size     {format_size(before)} to {format_size(after)} ({before / after:.1f} times smaller)")
+    print_verification(result.verification)
+    measured_on = "outputs on the calibration tokens" if manifest["data"] else "weights"
+    out.print(f"  Error    {mean_expert_error(manifest):.3f}, the mean relative error of the experts' {measured_on}")
+    if starved := sorted(starved_experts(manifest), key=lambda each: each[2]):
+        worst = ", ".join(
+            f"layer {layer} expert {expert} ({n} tokens)" for layer, expert, n in starved[:_STARVED_SHOWN]
+        )
+        more = ", ..." if len(starved) > _STARVED_SHOWN else ""
+        out.print(f"  Starved  {len(starved)} experts: {worst}{more}. More --data or --samples may reach them.")
+    elif manifest["data"]:
+        out.print("  Starved  no experts")
+    out.print("Next:")
+    out.print(f"  {shlex.join(['moequant', 'eval', model, output])}")
+    out.print(f"  {serve_command(output, manifest['tensor_parallel'])}")

@@ -1,0 +1,32 @@
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import moequant
+from moequant.cli.options import Device, Output, TrustRemoteCode
+from moequant.cli.terminal import TerminalProgress, out
+
+if TYPE_CHECKING:
+    from moequant.evaluation.verification import Verification
+
+
+def verify(
+    output: Output,
+    source: Annotated[str, Option(metavar="MODEL", help="The model that OUT was made from.", show_default=False)],
+    device: Device = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Check that a checkpoint is whole and still answers like its source."""
+    result = moequant.verify(
+        output, source, device=device, trust_remote_code=trust_remote_code, progress=TerminalProgress()
+    )
+    out.print(f"{output} is sound.")
+    print_verification(result)
+
+
+def print_verification(result: "Verification") -> None:
+    hashes = f"{result.hashed_files} files match their hashes" if result.hashed_files else "no manifest, so no hashes"
+    out.print(f"  Tensors  all {result.source_tensors:,} of the source accounted for and finite; {hashes}")
+    out.print(f"  Experts  {result.packed_expert_matrices:,} of {result.expert_matrices:,} matrices packed")
+    probe = result.probe
+    out.print(f"  Probe    KL {probe.kl:.3g}, same top token {probe.top1_agreement:.1%}, on {probe.tokens} tokens")

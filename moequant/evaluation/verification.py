@@ -1,0 +1,115 @@
+"""Is an output whole, and does it still answer like its source? Only the files on disk are believed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moequant.checkpoint.manifest import file_sha256, read_manifest
+from moequant.checkpoint.reader import Checkpoint
+from moequant.devices import choose_device
+from moequant.errors import MoequantError
+from moequant.evaluation.fidelity import Fidelity
+from moequant.evaluation.probe import run_probe
+from moequant.models.granite import as_written
+from moequant.models.stored import StoredModel, expert_modules
+from moequant.progress import SILENT, Progress
+
+_TOKENIZER_SAMPLE = "Tides rise twice a day: 12.4 h apart.\n\n    def f(x): return x['a']  # 潮汐, Größe"
+_FREE_CONFIG_KEYS = ("quantization_config", "tie_word_embeddings")  # the weights are checked against these
+
+
+@dataclass(frozen=True)
+class Verification:
+    source_tensors: int
+    packed_expert_matrices: int
+    expert_matrices: int
+    hashed_files: int
+    probe: Fidelity
+
+
+def verify(
+    output: str | Path,
+    source: str | Path,
+    *,
+    device: str | torch.device | None = None,
+    trust_remote_code: bool = False,
+    progress: Progress = SILENT,
+) -> Verification:
+    """Check a quantized checkpoint against its source. Raises MoequantError, naming the first fault found."""
+    candidate, original = StoredModel(Checkpoint(output)), StoredModel(Checkpoint(source))
+    if not candidate.checkpoint.is_quantized:
+        raise MoequantError(f"{output} is not quantized: its config has no 4-bit quantization_config")
+    if original.checkpoint.is_quantized:
+        raise MoequantError(f"--source {source} is itself quantized; give the model that {output} was made from")
+    manifest = read_manifest(candidate.checkpoint.folder) or {}
+    _check_config(candidate, original)
+    _check_accounting(candidate, original)
+    packed, expected = _count_packed_experts(candidate)
+    for file, digest in manifest.get("sha256", {}).items():
+        if file not in candidate.checkpoint.tensors.files or file_sha256(candidate.checkpoint.folder / file) != digest:
+            raise MoequantError(f"{candidate.checkpoint.folder / file} has changed since it was written")
+    _check_tokenizer(candidate, original, trust_remote_code)
+    probe = run_probe(
+        original, candidate, manifest.get("rotation_seed"), choose_device(device), trust_remote_code, progress
+    )
+    return Verification(
+        len(original.checkpoint.tensors.entries), packed, expected, len(manifest.get("sha256", {})), probe
+    )
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    nested = {f"text_config.{key}": value for key, value in (config.get("text_config") or {}).items()}
+    flat = {key: value for key, value in config.items() if key != "text_config"} | nested
+    return {key: value for key, value in flat.items() if not key.endswith((*_FREE_CONFIG_KEYS, "transformers_version"))}
+
+
+def _check_config(candidate: StoredModel, original: StoredModel) -> None:
+    expected, actual = _settings(as_written(original).config), _settings(candidate.config)
+    for key in sorted(expected.keys() | actual.keys(), key=lambda key: (key != "model_type", key)):
+        if expected.get(key) != actual.get(key):
+            raise MoequantError(
+                f"the config of {candidate.checkpoint.name} does not match its source: {key} is {actual.get(key)!r}, "
+                f"and should be {expected.get(key)!r}"
+            )
+
+
+def _check_accounting(candidate: StoredModel, original: StoredModel) -> None:
+    """Both have a whole language model, or listing the rest would fail. The rest must be the same."""
+    carried, found = original.carried_tensors(), candidate.carried_tensors()
+    for name in sorted(set(found) - set(carried)):
+        raise MoequantError(f"{candidate.checkpoint.name} holds {name}, which its source does not account for")
+    for name in carried:
+        expected, actual = (model.checkpoint.read(name) for model in (original, candidate))
+        assert isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor)  # no width was given
+        if not torch.equal(expected.flatten().view(torch.uint8), actual.flatten().view(torch.uint8)):
+            raise MoequantError(f"{name} in {candidate.checkpoint.name} differs from its source")
+
+
+def _count_packed_experts(candidate: StoredModel) -> tuple[int, int]:
+    architecture, checkpoint = candidate.architecture, candidate.checkpoint
+    modules = [
+        f"{candidate.prefix}layers.{index}.{module}"
+        for index in architecture.moe_layers
+        for expert in range(architecture.num_experts)
+        for module in expert_modules(architecture, expert)
+    ]
+    assert checkpoint.format
+    unpacked = [module for module in modules if f"{module}.{checkpoint.format.marker}" not in checkpoint.tensors]
+    if unpacked:
+        raise MoequantError(
+            f"{len(unpacked):,} of the {len(modules):,} expert matrices of {checkpoint.name} are not packed, "
+            f"such as {unpacked[0]}"
+        )
+    return len(modules) - len(unpacked), len(modules)
+
+
+def _check_tokenizer(candidate: StoredModel, original: StoredModel, trust_remote_code: bool) -> None:
+    """transformers picks a tokenizer's class partly by model type, so equal files do not settle this."""
+    if not original.checkpoint.has_tokenizer:
+        return
+    expected, actual = (model.checkpoint.tokenizer(trust_remote_code) for model in (original, candidate))
+    same_ids = expected(_TOKENIZER_SAMPLE)["input_ids"] == actual(_TOKENIZER_SAMPLE)["input_ids"]
+    if not same_ids or expected.chat_template != actual.chat_template:
+        raise MoequantError(f"the tokenizer or chat template of {candidate.checkpoint.name} differs from its source's")

@@ -1,0 +1,18 @@
+"""How long jobs report on themselves. The command line draws this; the Python API is silent by default."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+Step = TypeVar("Step")
+
+
+class Progress:
+    def track(self, steps: Sequence[Step], description: str) -> Iterable[Step]:
+        """Yield the steps, each of which takes about as long as the next."""
+        return steps
+
+    def note(self, message: str) -> None:
+        """Something the user should know now, not at the end."""
+
+
+SILENT = Progress()

@@ -57,6 +57,13 @@ class Trace:
         return self.model.logits(self.hidden[row : row + 1, positions])[0].log_softmax(-1, dtype=torch.float32)
 
 
+def require_comparable(source: StoredModel, candidate: StoredModel) -> None:
+    if candidate.architecture.config.vocab_size != source.architecture.config.vocab_size:
+        raise MoequantError(
+            f"{candidate.checkpoint.name} was not made from {source.checkpoint.name}: their vocabularies differ"
+        )
+
+
 @torch.no_grad()
 def measure_fidelity(
     source: StoredModel,
@@ -67,10 +74,7 @@ def measure_fidelity(
 ) -> list[dict[str, Fidelity]]:
     """For each candidate, its fidelity on each data source."""
     for candidate in candidates:
-        if candidate.architecture.config.vocab_size != source.architecture.config.vocab_size:
-            raise MoequantError(
-                f"{candidate.checkpoint.name} was not made from {source.checkpoint.name}: their vocabularies differ"
-            )
+        require_comparable(source, candidate)
     ids = torch.cat([windows.ids for windows in data])
     reference, *traces = [Trace.of(model, ids, device, progress) for model in (source, *candidates)]
     return compare_traces(reference, traces, data, progress)

@@ -1,0 +1,126 @@
+"""The engines that answer lm-eval's requests. Each runs every model with the source's tokenizer and settings."""
+
+import contextlib
+import gc
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from moequant.devices import compute_dtype, free_memory
+from moequant.errors import MoequantError
+from moequant.models.attention import use_grouped_decoding
+from moequant.models.stored import StoredModel
+from moequant.models.streamed import StreamedModel
+from moequant.sizes import format_size
+
+_GENERATION_ROWS = 16
+
+
+class TransformersBackend:
+    """Packed weights are expanded, so that all models share one arithmetic and only their weights differ."""
+
+    def __init__(self, source: StoredModel, device: torch.device, trust_remote_code: bool) -> None:
+        self._source, self._device = source, device
+        self._tokenizer = source.checkpoint.tokenizer(trust_remote_code)
+        self.settings: dict[str, Any] = {"backend": "hf", "lm_eval": version("lm_eval")}
+        dtype = compute_dtype(source.checkpoint.dtype, device)
+        needed = source.architecture.skeleton.num_parameters() * dtype.itemsize
+        if needed > (free := free_memory(device)):
+            raise MoequantError(
+                f"task scores need a whole model in memory ({format_size(needed)}), and {device} has "
+                f"{format_size(free)} free; --backend vllm can spread it over GPUs, and KL needs no --tasks"
+            )
+
+    @contextlib.contextmanager
+    def open(self, model: StoredModel, requests: Sequence[Any]) -> Iterator[Any]:
+        from moequant.evaluation.harness import SharedPrefixLM
+
+        whole = StreamedModel(model, self._device, fp32_routing=False).whole()
+        use_grouped_decoding(whole)
+        if (self._source.checkpoint.folder / "generation_config.json").is_file():
+            whole.generation_config = GenerationConfig.from_pretrained(self._source.checkpoint.folder)
+        with contextlib.redirect_stderr(io.StringIO()):  # it warns that it was handed a model, not a name
+            language_model = SharedPrefixLM(whole, tokenizer=self._tokenizer, batch_size=_GENERATION_ROWS)
+        yield language_model
+
+
+class VllmBackend:
+    """The checkpoint as it would be served, through lm-eval's own `vllm` model."""
+
+    def __init__(self, source: StoredModel, arguments: Mapping[str, Any], trust_remote_code: bool) -> None:
+        try:
+            release = version("vllm")  # lm-eval asks by this name too
+        except PackageNotFoundError as error:
+            raise MoequantError("--backend vllm needs vLLM in this environment: pip install vllm") from error
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # standard output is for results
+        source.checkpoint.tokenizer(trust_remote_code)  # so that a missing one is named before any long work
+        self._source = source
+        self._arguments = {"trust_remote_code": trust_remote_code, **arguments}
+        self.settings: dict[str, Any] = {
+            "backend": "vllm",
+            "lm_eval": version("lm_eval"),
+            "vllm": release,
+            "vllm_args": dict(arguments),
+        }
+
+    @contextlib.contextmanager
+    def open(self, model: StoredModel, requests: Sequence[Any]) -> Iterator[Any]:
+        from lm_eval.models.vllm_causallms import VLLM
+
+        arguments = {"tokenizer": str(self._source.checkpoint.folder), "max_model_len": self._longest(requests)}
+        try:
+            language_model = VLLM(str(model.checkpoint.folder), **arguments | self._arguments)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise MoequantError(f"vLLM cannot load {model.checkpoint.name}: {error}") from error
+        try:
+            yield language_model
+        finally:
+            language_model.model.llm_engine.engine_core.shutdown()
+
+    def _longest(self, requests: Sequence[Any]) -> int:
+        """vLLM would reserve room for the model's longest context. No text has more tokens than bytes."""
+        from lm_eval.models.utils import normalize_gen_kwargs
+
+        def bound(argument: str | dict[str, Any]) -> int:
+            return (
+                len(argument.encode()) if isinstance(argument, str) else normalize_gen_kwargs(argument)["max_gen_toks"]
+            )
+
+        needed = max(sum(map(bound, request.args)) for request in requests) + 8  # and special tokens
+        return min(needed, getattr(self._source.architecture.config, "max_position_embeddings", needed))
+
+
+Backend = TransformersBackend | VllmBackend
+
+
+def choose_backend(
+    name: str,
+    source: StoredModel,
+    device: torch.device,
+    vllm_args: str | Mapping[str, Any] | None,
+    trust_remote_code: bool,
+) -> Backend:
+    from lm_eval.utils import simple_parse_args_string
+
+    if name not in ("hf", "vllm"):
+        raise MoequantError(f"--backend must be hf or vllm, not {name}")
+    if name == "hf":
+        if vllm_args:
+            raise MoequantError("--vllm-args needs --backend vllm")
+        return TransformersBackend(source, device, trust_remote_code)
+    if isinstance(vllm_args, str):
+        if not all("=" in each for each in vllm_args.split(",")):
+            raise MoequantError(f"--vllm-args must be KEY=VALUE,KEY=VALUE, not {vllm_args}")
+        return VllmBackend(source, simple_parse_args_string(vllm_args), trust_remote_code)
+    return VllmBackend(source, vllm_args or {}, trust_remote_code)
+
+
+def release_memory() -> None:
+    """Models hold reference cycles, and the next one needs the room."""
+    gc.collect()
+    torch.cuda.empty_cache()

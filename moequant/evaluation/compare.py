@@ -1,0 +1,185 @@
+"""A source beside its quantized copies: size, fidelity and task scores. docs/evaluation.md describes the result."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moequant.calibration.windows import HELD_OUT, WindowReader, Windows
+from moequant.checkpoint.manifest import library_versions
+from moequant.checkpoint.reader import Checkpoint
+from moequant.devices import choose_device, compute_dtype
+from moequant.errors import MoequantError
+from moequant.evaluation.backends import choose_backend
+from moequant.evaluation.cache import ResultCache, file_stamps
+from moequant.evaluation.fidelity import measure_fidelity, require_comparable
+from moequant.evaluation.suites import choose_tasks
+from moequant.evaluation.verdict import calibration_overlaps, chance_warnings, exceeded_limits
+from moequant.models.stored import StoredModel
+from moequant.progress import SILENT, Progress
+
+_SAMPLES, _LENGTH = 16, 512
+_SHORTEST = 3  # the first position is left out, and the last has no next token
+
+
+def evaluate(
+    model: str | Path,
+    candidates: str | Path | Sequence[str | Path],
+    *more_candidates: str | Path,
+    data: str | Path | Sequence[str | Path] | None = None,
+    samples: int | None = None,
+    seq_len: int | None = None,
+    tasks: str | Sequence[str] | None = None,
+    suite: str | Path | None = None,
+    num_fewshot: int | None = None,
+    limit: int | None = None,
+    task_data: str | Path | None = None,
+    backend: str = "hf",
+    vllm_args: str | Mapping[str, Any] | None = None,
+    fail_above_kl: float | None = None,
+    fail_above_drop: float | None = None,
+    cache: bool = True,
+    device: str | torch.device | None = None,
+    trust_remote_code: bool = False,
+    progress: Progress = SILENT,
+) -> dict[str, Any]:
+    """Compare checkpoints with their source. Returns what `moequant eval --json` writes.
+
+    A limit that is exceeded raises nothing: it is listed under "failures".
+    """
+    choices = choose_tasks(tasks or (), suite, num_fewshot, limit)
+    _require_limits(fail_above_kl=fail_above_kl, fail_above_drop=fail_above_drop)
+    if not choices:
+        _refuse_without_tasks(
+            num_fewshot=num_fewshot,
+            limit=limit,
+            task_data=task_data,
+            backend=None if backend == "hf" else backend,
+            vllm_args=vllm_args,
+            fail_above_drop=fail_above_drop,
+        )
+    elif not find_spec("lm_eval"):
+        raise MoequantError("task scores need lm-eval: pip install lm-eval accelerate")
+    device = choose_device(device)
+    source, *others = models = _open_models(model, [*_listed(candidates), *map(str, more_candidates)])
+    settings: dict[str, Any] = {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "dtype": str(compute_dtype(source.checkpoint.dtype, device)).removeprefix("torch."),
+        "versions": library_versions(),
+    }
+
+    def caches(*purpose: Any) -> list[ResultCache]:
+        # The source is part of every identity: it lends its tokenizer, and fidelity is measured against it.
+        return [ResultCache([stamps[0], stamp, settings, *purpose], cache) for stamp in stamps]
+
+    stamps = [file_stamps(each.checkpoint) for each in models]
+    if choices:
+        from moequant.evaluation.task_scores import prepare_tasks, score_tasks
+
+        engine = choose_backend(backend, source, device, vllm_args, trust_remote_code)
+        prepared = prepare_tasks(choices, task_data, progress)
+    reader = WindowReader(source, device, trust_remote_code)
+    texts = _read_texts(reader, source, _listed(data or HELD_OUT), samples, seq_len, progress)
+    warnings = [message for each in others for message in calibration_overlaps(each, texts, reader)]
+
+    fidelity = _fidelity(source, others, texts, caches("fidelity")[1:], device, progress)
+    scores: list[dict[str, Any]] = [{} for _ in models]
+    if choices:
+        scores = score_tasks(models, caches(engine.settings), prepared, engine, progress)
+        settings |= engine.settings | {"tasks": [asdict(choice) for choice in choices]}
+        settings["task_data"] = task_data and str(task_data)
+    baseline, *compared = [
+        {"name": each.checkpoint.name, "size": each.checkpoint.tensors.size, "fidelity": own, "tasks": by_task}
+        for each, own, by_task in zip(models, fidelity, scores, strict=True)
+    ]
+    settings["data"] = [
+        {"source": text.source, "rows": len(text.ids), "tokens": text.ids.numel(), "sha256": text.sha256}
+        for text in texts
+    ]
+    return {
+        "baseline": baseline,
+        "candidates": compared,
+        "settings": settings,
+        "warnings": warnings + chance_warnings(baseline, compared),
+        "failures": exceeded_limits(compared, fail_above_kl, fail_above_drop),
+    }
+
+
+def _listed(names: str | Path | Sequence[str | Path]) -> list[str]:
+    return [str(names)] if isinstance(names, str | Path) else [str(name) for name in names]
+
+
+def _flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
+def _require_limits(**limits: float | None) -> None:
+    for option, value in limits.items():
+        if value is not None and not 0 <= value < math.inf:  # nothing is ever above NaN
+            raise MoequantError(f"{_flag(option)} must be a number from 0 up, not {value}")
+
+
+def _refuse_without_tasks(**options: Any) -> None:
+    for option, value in options.items():
+        if value is not None:
+            raise MoequantError(f"{_flag(option)} concerns task scores; add --tasks or --suite")
+
+
+def _open_models(model: str | Path, candidates: list[str]) -> list[StoredModel]:
+    if not candidates:
+        raise MoequantError("name at least one checkpoint to compare with the source")
+    models = [StoredModel(Checkpoint(name)) for name in (model, *candidates)]
+    for each in models:
+        require_comparable(models[0], each)
+    for each in models:
+        each.used_tensors()  # an unreadable format or a missing tensor shows now, not after the source has run
+    return models
+
+
+def _read_texts(
+    reader: WindowReader,
+    source: StoredModel,
+    names: list[str],
+    samples: int | None,
+    length: int | None,
+    progress: Progress,
+) -> list[Windows]:
+    longest = getattr(source.architecture.config, "max_position_embeddings", math.inf)
+    rows, length = _SAMPLES if samples is None else samples, int(min(_LENGTH, longest)) if length is None else length
+    if rows < 1:
+        raise MoequantError(f"--samples must be at least 1, not {rows}")
+    if not _SHORTEST <= length <= longest:
+        raise MoequantError(f"--seq-len must be from {_SHORTEST} to the model's {longest}, not {length}")
+    texts = [reader.read(name, rows, length) for name in dict.fromkeys(names)]
+    for text in texts:
+        if len(text.ids) < rows:
+            progress.note(f"{text.source} fills only {len(text.ids)} of {rows} windows of {length} tokens")
+    return texts
+
+
+def _fidelity(
+    source: StoredModel,
+    candidates: list[StoredModel],
+    texts: list[Windows],
+    caches: list[ResultCache],
+    device: torch.device,
+    progress: Progress,
+) -> list[dict[str, Any]]:
+    """For the source and then each candidate, its figures by data source."""
+    keys = {text.source: f"{text.sha256}-{len(text.ids)}" for text in texts}
+    pending = [pair for pair in zip(candidates, caches, strict=True) if set(keys.values()) - pair[1].values.keys()]
+    if pending:
+        measured = measure_fidelity(source, [candidate for candidate, _ in pending], texts, device, progress)
+        for (candidate, cache), by_source in zip(pending, measured, strict=True):
+            for name, fidelity in by_source.items():
+                if not math.isfinite(fidelity.kl + fidelity.perplexity + fidelity.source_perplexity):
+                    broken = candidate if math.isfinite(fidelity.source_perplexity) else source
+                    raise MoequantError(f"{broken.checkpoint.name} is broken: its output on {name} is not finite")
+            cache.update({keys[name]: asdict(fidelity) for name, fidelity in by_source.items()})
+    figures = [{name: cache.values[key] for name, key in keys.items()} for cache in caches]
+    own = {name: {"tokens": f["tokens"], "perplexity": f["source_perplexity"]} for name, f in figures[0].items()}
+    return [own, *figures]

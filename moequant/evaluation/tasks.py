@@ -1,0 +1,107 @@
+"""lm-eval's tasks. Their requests are built once, so that every model is asked exactly the same."""
+
+import contextlib
+import functools
+import io
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import lm_eval
+import numpy as np
+from lm_eval.api.model import LM
+from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
+from lm_eval.tasks import TaskManager
+
+from moequant.errors import MoequantError, nearest
+from moequant.evaluation.answers import request_keys
+from moequant.evaluation.suites import TaskChoice
+from moequant.evaluation.task_data import local_loader
+
+# lm-eval's whole index parses 14,000 files. These folders of it refer to nothing outside themselves.
+_COMMON_FOLDERS = ("mmlu/default", "gsm8k")
+
+
+@dataclass(frozen=True)
+class PreparedTask:
+    choice: TaskChoice
+    loaded: dict[str, Any]  # as `TaskManager.load` gives it: the subtasks under "tasks", and their "groups"
+
+    @property
+    def requests(self) -> list[Any]:
+        subtasks = self.loaded["tasks"].values()
+        return [request for task in subtasks for request in task.instances for _ in range(request.repeats)]
+
+    def score(self, answers: Mapping[str, Any]) -> dict[str, Any]:
+        """lm-eval's results for a model whose answers, by `request_keys`, are all in hand."""
+        for request in self.requests:
+            request.resps = []
+        results: dict[str, Any] = lm_eval.evaluate(
+            lm=_Replay(answers), task_dict=self.loaded, limit=self.choice.limit, bootstrap_iters=0
+        )
+        return results
+
+
+def prepare_task(choice: TaskChoice, task_data: Path | None) -> PreparedTask:
+    """Does what `lm_eval.simple_evaluate` does before it asks the model, with the same seeds."""
+    manager = _index_holding(choice.task)
+    random.seed(DEFAULT_RANDOM_SEED)
+    np.random.seed(DEFAULT_OTHER_SEED)
+    # lm-eval has no setting that redirects the data of a whole group.
+    rows = patch("datasets.load_dataset", local_loader(task_data)) if task_data else contextlib.nullcontext()
+    with _explained(choice, task_data), rows, contextlib.redirect_stderr(io.StringIO()):  # a bar for each subtask
+        loaded = manager.load([choice.task])
+        for name, task in loaded["tasks"].items():
+            if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
+                raise MoequantError(f"{name} runs the model's code or needs more than text; use lm-eval directly")
+            own = task.get_config("num_fewshot")  # a task that says 0 allows no examples
+            task.set_config("num_fewshot", (own or 0) if own == 0 or choice.num_fewshot is None else choice.num_fewshot)
+            task.set_fewshot_seed(DEFAULT_OTHER_SEED)
+            task.build_all_requests(limit=choice.limit)
+            task.build_all_requests = lambda **_: None  # `lm_eval.evaluate` would draw new examples for each model
+    return PreparedTask(choice, loaded)
+
+
+def _index_holding(task: str) -> Any:
+    common = _index(whole=False)
+    if task in common.task_index:
+        return common
+    whole = _index(whole=True)
+    if task not in whole.task_index and not Path(task).expanduser().is_file():
+        raise MoequantError(f"lm-eval has no task {task}; did you mean {nearest(task, whole.task_index)}?")
+    return whole
+
+
+@functools.cache
+def _index(whole: bool) -> Any:
+    if whole:
+        return TaskManager()
+    folder = Path(lm_eval.__file__).with_name("tasks")
+    return TaskManager(include_path=[folder / each for each in _COMMON_FOLDERS], include_defaults=False)
+
+
+@contextlib.contextmanager
+def _explained(choice: TaskChoice, task_data: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except MoequantError:
+        raise
+    except Exception as error:  # tasks bring their own templates and code, and the Hub its own errors
+        reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        hint = "; --task-data reads its rows from local files" if isinstance(error, OSError) and not task_data else ""
+        raise MoequantError(f"lm-eval cannot prepare {choice.task} ({reason}){hint}") from error
+
+
+class _Replay(LM):
+    def __init__(self, answers: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._answers = answers
+
+    def loglikelihood(self, requests: list[Any]) -> list[Any]:
+        answers = (self._answers[key] for key in request_keys(requests))
+        return [tuple(answer) if isinstance(answer, list) else answer for answer in answers]  # JSON has no tuples
+
+    loglikelihood_rolling = generate_until = loglikelihood

@@ -1,0 +1,69 @@
+"""What a reader of a comparison must be told, and whether it stays within the limits that were set."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from moequant.calibration.windows import WindowReader, Windows
+from moequant.checkpoint.manifest import read_manifest
+from moequant.errors import MoequantError
+from moequant.models.stored import StoredModel
+
+_ROUNDING = 1e-9  # so that a drop of exactly the limit passes
+
+
+def calibration_overlaps(candidate: StoredModel, data: Sequence[Windows], reader: WindowReader) -> list[str]:
+    manifest = read_manifest(candidate.checkpoint.folder) or {}
+    return [
+        f"{candidate.checkpoint.name} was calibrated on {windows.source}, so its fidelity there is flattering"
+        for windows in data
+        if any(_is_same_text(windows.source, calibration, reader) for calibration in manifest.get("data", ()))
+    ]
+
+
+def _is_same_text(source: str, calibration: dict[str, Any], reader: WindowReader) -> bool:
+    """By name, or for a renamed file, by giving the same tokens when it is cut as calibration cut it."""
+    if Path(calibration["source"]).name == Path(source).name:
+        return True
+    if not Path(source).expanduser().is_file():
+        return False
+    try:
+        windows = reader.read(source, calibration["rows"], calibration["tokens"] // calibration["rows"])
+    except MoequantError:  # too short to be that text
+        return False
+    return bool(windows.sha256 == calibration["sha256"])
+
+
+def chance_warnings(baseline: dict[str, Any], candidates: Sequence[dict[str, Any]]) -> list[str]:
+    messages = []
+    for task, score in baseline["tasks"].items():
+        if score.get("at_chance"):
+            messages.append(
+                f"{task}: the source's {score['acc']:.1%} on {score['questions']:,} questions cannot be told from "
+                f"chance ({score['chance']:.0%}), so a change there is neither a gain nor a loss"
+            )
+        else:
+            fallen = (each["name"] for each in candidates if each["tasks"][task].get("at_chance"))
+            messages += [f"{task}: {name} scores at chance level, and its source does not" for name in fallen]
+    return messages
+
+
+def exceeded_limits(candidates: Sequence[dict[str, Any]], most_kl: float | None, most_drop: float | None) -> list[str]:
+    """`most_drop` is in percentage points."""
+    failures = []
+    for candidate in candidates:
+        name = candidate["name"]
+        for source, fidelity in candidate["fidelity"].items():
+            if most_kl is not None and fidelity["kl"] > most_kl:
+                failures.append(f"{name}: KL on {source} is {fidelity['kl']:.3g}, above {most_kl:g}")
+        if most_drop is None:
+            continue
+        drops = {
+            task: -100 * score["difference"] for task, score in candidate["tasks"].items() if "difference" in score
+        }
+        if not drops:
+            failures.append(f"{name}: no task has an accuracy, so --fail-above-drop has nothing to judge")
+        for task, drop in drops.items():
+            if drop > most_drop + _ROUNDING:
+                failures.append(f"{name}: {task} drops by {drop:.2f} points, above {most_drop:g}")
+    return failures

@@ -79,7 +79,7 @@ def _rows(models: list[dict[str, Any]], by_subject: bool) -> Iterator[list[str]]
 def _fidelity_rows(source: str, figures: list[dict[str, Any]]) -> Iterator[list[str]]:
     candidates = figures[1:]
     yield [f"{source}, {figures[0]['tokens']:,} tokens"]
-    yield ["  Perplexity", *(f"{each['perplexity']:.3f}" for each in figures)]
+    yield ["  Perplexity", *(f"{each['perplexity']:#.5g}" for each in figures)]
     yield ["  KL, mean", "", *(f"{each['kl']:.3g}" for each in candidates)]
     yield ["  KL, 99th percentile", "", *(f"{each['kl_p99']:.3g}" for each in candidates)]
     yield ["  Same top token", "", *(f"{each['top1_agreement']:.1%}" for each in candidates)]

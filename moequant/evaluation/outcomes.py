@@ -50,7 +50,8 @@ def _of_subtask(name: str, task: Any, results: dict[str, Any]) -> Outcome:
 
 
 def _of_group(group: Any, subtasks: dict[str, Outcome], results: dict[str, Any]) -> Outcome:
-    metrics, shots = _metrics(group.name, results), results["n-shot"].get(group.name)
+    metrics, all_shots = _metrics(group.name, results), {each.num_fewshot for each in subtasks.values()}
+    shots = all_shots.pop() if len(all_shots) == 1 else None
     by_size = {each.metric: each.weight_by_size for each in group.aggregate_metric_list}
     for key in metrics:
         members = [task for task in group.get_all_tasks() if key in subtasks[task.task_name].metrics]

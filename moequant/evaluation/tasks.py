@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import lm_eval
 import numpy as np
+import yaml
 from lm_eval.api.model import LM
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.tasks import TaskManager
@@ -47,13 +48,12 @@ class PreparedTask:
 
 def prepare_task(choice: TaskChoice, task_data: Path | None) -> PreparedTask:
     """Does what `lm_eval.simple_evaluate` does before it asks the model, with the same seeds."""
-    manager = _index_holding(choice.task)
     random.seed(DEFAULT_RANDOM_SEED)
     np.random.seed(DEFAULT_OTHER_SEED)
     # lm-eval has no setting that redirects the data of a whole group.
     rows = patch("datasets.load_dataset", local_loader(task_data)) if task_data else contextlib.nullcontext()
     with _explained(choice, task_data), rows, contextlib.redirect_stderr(io.StringIO()):  # a bar for each subtask
-        loaded = manager.load([choice.task])
+        loaded = _load(choice.task)
         for name, task in loaded["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
                 raise MoequantError(f"{name} runs the model's code or needs more than text; use lm-eval directly")
@@ -65,20 +65,25 @@ def prepare_task(choice: TaskChoice, task_data: Path | None) -> PreparedTask:
     return PreparedTask(choice, loaded)
 
 
-def _index_holding(task: str) -> Any:
-    common = _index(whole=False)
-    if task in common.task_index:
-        return common
-    whole = _index(whole=True)
-    if task not in whole.task_index and not Path(task).expanduser().is_file():
-        raise MoequantError(f"lm-eval has no task {task}; did you mean {nearest(task, whole.task_index)}?")
-    return whole
+def _load(task: str) -> dict[str, Any]:
+    file = Path(task).expanduser()
+    if file.suffix in (".yaml", ".yml") and file.is_file():
+        # Given a group's path, lm-eval takes its list of members for its name. The members may lie beside it.
+        group = yaml.load(file.read_bytes(), yaml.BaseLoader).get("group")
+        index, task = (TaskManager(include_path=file.parent), group) if group else (_common_index(), str(file))
+    elif task not in (index := _common_index()).task_index and task not in (index := _whole_index()).task_index:
+        raise MoequantError(f"lm-eval has no task {task}; did you mean {nearest(task, index.task_index)}?")
+    loaded: dict[str, Any] = index.load([task])
+    return loaded
 
 
 @functools.cache
-def _index(whole: bool) -> Any:
-    if whole:
-        return TaskManager()
+def _whole_index() -> Any:
+    return TaskManager()
+
+
+@functools.cache
+def _common_index() -> Any:
     folder = Path(lm_eval.__file__).with_name("tasks")
     return TaskManager(include_path=[folder / each for each in _COMMON_FOLDERS], include_defaults=False)
 

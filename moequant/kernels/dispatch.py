@@ -1,7 +1,7 @@
 """Choose a backend by the weights' device, and trust it only once it has agreed with the reference there."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -13,44 +13,42 @@ from moequant.packing import PackedWeight
 
 # Relative error of a token's output. Rounding to bf16 gives about 0.005; a misplaced code or scale gives about 1.
 TOLERANCE = 0.03
+PROBE_TOKENS = (1, 5, 19)
 
 _verdicts: dict[Hashable, bool] = {}
 
 
 def prepare_experts(gate_up: PackedWeight, down: PackedWeight) -> nn.Module:
-    """A module from (hidden [T, H], ids [T, k], weights [T, k]) to [T, H], for gate_up [E, 2I, H], down [E, H, I]."""
+    """A module from hidden [T, H], ids [T, k] and weights [T, k] to [T, H]. gate_up is [E, 2I, H], down [E, H, I]."""
 
-    def check() -> None:
-        backend = _backend(gate_up, "Experts")
-        sample = gate_up[:2], down[:2]
-        module, reference = backend(*sample), ReferenceExperts(*sample)
-        experts = sample[0].shape[0]
-        for tokens in getattr(backend, "probe_tokens", (1, 9)):
-            ids = (torch.arange(tokens)[:, None] + torch.arange(experts)) % experts
-            weights = torch.linspace(0.2, 0.8, ids.numel()).view_as(ids)
-            inputs = _probe(tokens, gate_up), ids.to(down.words.device), weights.to(down.words.device)
-            _compare(module(*inputs), reference(*inputs))
+    def probe(tokens: int) -> tuple[Tensor, ...]:
+        ids = torch.tensor(sorted({0, down.shape[0] - 1})).repeat(tokens, 1)
+        ids[1::2] = ids[1::2].flip(-1)
+        weights = torch.linspace(0.2, 0.8, ids.numel()).view_as(ids)
+        return (
+            _noise(tokens, gate_up.shape[-1]).to(down.scales),
+            ids.to(down.words.device),
+            weights.to(down.words.device),
+        )
 
-    trusted = _passes("experts", (_configuration(gate_up), _configuration(down)), check)
-    return (_backend(gate_up, "Experts") if trusted else ReferenceExperts)(gate_up, down)
+    return _prepare("Experts", ReferenceExperts, (gate_up, down), probe)
 
 
 def prepare_linear(weight: PackedWeight, bias: Tensor | None = None) -> nn.Module:
     """A module from [..., K] to [..., N], for a weight [N, K] and a bias [N]."""
-
-    def check() -> None:
-        backend = _backend(weight, "Linear")
-        module, reference = backend(weight, bias), ReferenceLinear(weight, bias)
-        for tokens in getattr(backend, "probe_tokens", (1, 9)):
-            _compare(module(_probe(tokens, weight)), reference(_probe(tokens, weight)))
-
-    trusted = _passes("linear", (_configuration(weight), bias is None), check)
-    return (_backend(weight, "Linear") if trusted else ReferenceLinear)(weight, bias)
+    return _prepare(
+        "Linear", ReferenceLinear, (weight, bias), lambda tokens: (_noise(tokens, weight.shape[-1]).to(weight.scales),)
+    )
 
 
 def select_experts(logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """`routing.route`, by the fastest means on the logits' device."""
-    return route(logits, routing, bias)
+    """`routing.route`, in one launch on a GPU."""
+    if not _on_gpu(logits.device):
+        return route(logits, routing, bias)
+    if torch.compiler.is_compiling():
+        rule = routing.top_k, routing.scoring, routing.renormalize, routing.groups, routing.groups_kept
+        return torch.ops.moequant.route(logits, bias, *rule, routing.group_score, routing.scale)
+    return _route_on_gpu(logits, routing, bias)
 
 
 def moe_forward(
@@ -74,16 +72,79 @@ def moe_forward(
     return out + (shared(hidden) if shared_gate is None else shared(hidden) * shared_gate.sigmoid().to(out.dtype))
 
 
-def _backend(weight: PackedWeight, kind: str) -> Any:
-    if weight.words.device.type == "cpu":
+def _on_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _backend(device: torch.device, kind: str) -> type[nn.Module]:
+    if _on_gpu(device):
+        from moequant.kernels.gpu import modules
+
+        return getattr(modules, f"Triton{kind}")
+    if device.type == "cpu":
         from moequant.kernels import cpu
 
         return getattr(cpu, f"Cpu{kind}")
-    raise NotImplementedError(f"there is none for {weight.words.device.type} devices")
+    raise NotImplementedError(f"there is none for {device.type} devices")
 
 
-def _configuration(weight: PackedWeight) -> Hashable:
-    return weight.words.device, weight.scales.dtype, weight.shape[-2:], weight.bits, weight.group_size
+def _prepare(
+    kind: str, reference: type[nn.Module], arguments: tuple[Any, ...], probe: Callable[[int], Iterable[Tensor]]
+) -> nn.Module:
+    device = arguments[0].words.device
+    built: list[nn.Module] = []
+
+    def check() -> None:
+        module = _backend(device, kind)(*arguments)
+        # A backend with several kernels shows them all, so that none is first met in the middle of a request.
+        every_way = getattr(module, "every_way", lambda *inputs: [module(*inputs)])
+        for tokens in PROBE_TOKENS:
+            expected = reference(*arguments)(*probe(tokens))
+            for actual in every_way(*probe(tokens)):
+                _compare(actual, expected)
+        built.append(module)
+
+    formats = [(x.shape, x.scales.dtype, x.bits, x.group_size) for x in arguments if isinstance(x, PackedWeight)]
+    if not _passes(kind.lower(), (device, arguments[-1] is None, *formats), check):
+        return reference(*arguments)
+    return built[0] if built else _backend(device, kind)(*arguments)
+
+
+def _route_on_gpu(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
+        from moequant.kernels.gpu import router
+
+        return router.route(*arguments)
+
+    def check() -> None:
+        probe = _noise(PROBE_TOKENS[1], logits.shape[-1]).to(logits), routing, bias
+        (ids, weights), (expected_ids, expected_weights) = kernel(*probe), route(*probe)
+        if not torch.equal(ids, expected_ids):
+            raise ArithmeticError("it chooses other experts than the reference")
+        _compare(weights, expected_weights)
+
+    routing.check(logits.shape[-1])
+    configuration = logits.device, logits.dtype, logits.shape[-1], routing, None if bias is None else bias.dtype
+    # The check waits for the device, which a CUDA graph cannot record.
+    cannot_check = logits.is_cuda and torch.cuda.is_current_stream_capturing()
+    trusted = _verdicts.get(("routing", configuration)) if cannot_check else _passes("routing", configuration, check)
+    return kernel(logits, routing, bias) if trusted else route(logits, routing, bias)
+
+
+@torch.library.custom_op(
+    "moequant::route",
+    mutates_args=(),
+    schema="(Tensor logits, Tensor? bias, SymInt top_k, str scoring, bool renormalize, SymInt groups, SymInt kept,"
+    " str group_score, float scale) -> (Tensor, Tensor)",
+)
+def _route_operator(logits: Tensor, bias: Tensor | None, *rule: Any) -> tuple[Tensor, Tensor]:
+    return _route_on_gpu(logits, Routing(*rule), bias)
+
+
+@_route_operator.register_fake
+def _route_shapes(logits: Tensor, bias: Tensor | None, top_k: int, *rule: Any) -> tuple[Tensor, Tensor]:
+    shape = logits.shape[0], top_k
+    return logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)
 
 
 def _passes(name: str, configuration: Hashable, check: Callable[[], None]) -> bool:
@@ -92,17 +153,18 @@ def _passes(name: str, configuration: Hashable, check: Callable[[], None]) -> bo
             with torch.no_grad():
                 check()
             _verdicts[name, configuration] = True
+        except torch.OutOfMemoryError:
+            raise  # says nothing about the kernel, and the reference needs more
         except Exception as error:  # a missing compiler, an unsupported shape and a wrong answer all end alike
             _verdicts[name, configuration] = False
             reason = str(error).strip().split("\n")[-1] or type(error).__name__
-            warnings.warn(f"The fast {name} kernel cannot be used ({reason}); the slow reference runs.", stacklevel=3)
+            warnings.warn(f"The fast {name} kernel cannot be used ({reason}); the slow reference runs.", stacklevel=4)
     return _verdicts[name, configuration]
 
 
-def _probe(tokens: int, weight: PackedWeight) -> Tensor:
-    """Inputs for `weight`, drawn without touching the global generator."""
-    values = torch.randn(tokens, weight.shape[-1], generator=torch.Generator().manual_seed(tokens))
-    return values.to(weight.scales)
+def _noise(tokens: int, width: int) -> Tensor:
+    """Drawn without touching the global generator."""
+    return torch.randn(tokens, width, generator=torch.Generator().manual_seed(tokens), device="cpu")
 
 
 def _compare(actual: Tensor, expected: Tensor) -> None:

@@ -1,0 +1,109 @@
+"""More than eight tokens: sort the (token, slot) pairs by expert, and multiply tile by tile.
+
+The weights are the left operand, the only one that wgmma takes from registers, and the tokens lie along the axis that
+can be short. Small tiles make this a stream of weights at memory bandwidth; large ones keep the tensor cores busy.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moequant.kernels.gpu.layout import BLOCK, STRIP, Repacked, load_blocks, swiglu
+from moequant.kernels.gpu.sorting import sort_pairs
+from moequant.kernels.gpu.tiles import Gpu, Plan, Tile
+
+TILES_IN_FLIGHT = tl.constexpr(8)  # neighbouring programs share inputs and weights in L2
+SUM_COLUMNS = tl.constexpr(1024)
+
+
+def experts(
+    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: Plan, gpu: Gpu
+) -> Tensor:
+    (tokens, top_k), pairs = ids.shape, ids.numel()
+    order, tiles = sort_pairs(ids, len(gate_up.words), plan.gate_up.tokens)
+    inner, answers = hidden.new_empty(pairs, down.columns), hidden.new_empty(pairs, down.rows)
+    _launch(hidden, gate_up, inner, plan.gate_up, gpu, len(tiles), order, tiles, top_k, gated=True)
+    _launch(inner, down, answers, plan.down, gpu, len(tiles), order, tiles)
+    # A token's answers come from different programs. Adding them with atomics would leave the order to chance.
+    out = torch.empty_like(hidden)
+    grid = tokens, triton.cdiv(down.rows, SUM_COLUMNS.value)
+    _weighted_sum[grid](answers, weights, out, top_k, down.rows, enable_fp_fusion=True)
+    return out
+
+
+def linear(x: Tensor, weight: Repacked, bias: Tensor | None, tile: Tile, gpu: Gpu) -> Tensor:
+    out = x.new_empty(len(x), weight.rows)
+    _launch(x, weight, out, tile, gpu, triton.cdiv(len(x), tile.tokens), bias=bias)
+    return out
+
+
+def _launch(
+    x: Tensor, weight: Repacked, out: Tensor, tile: Tile, gpu: Gpu, tile_count: int, order: Tensor | None = None,
+    tiles: Tensor | None = None, top_k: int = 1, gated: bool = False, bias: Tensor | None = None,
+) -> None:  # fmt: skip
+    _product[(tile_count * triton.cdiv(weight.rows, tile.rows),)](
+        x, out, order, tiles, bias, len(x), top_k,
+        GATED=gated, ROWS=tile.rows, **weight.arguments(), **tile.options(gpu, weight.bits),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tokens", "top_k"])
+def _product(  # type: ignore[no-untyped-def]
+    x, out, order, tiles, bias, tokens, top_k, words, scales,
+    N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+    GATED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, UNROLL: tl.constexpr,
+):  # fmt: skip
+    """One tile of inputs times ROWS rows of its expert. With no `tiles`, the weight is dense and nothing is sorted.
+
+    The GATED product reads tokens and writes in sorted order; the other reads that order and writes by pair.
+    """
+    PANELS: tl.constexpr = (N + ROWS - 1) // ROWS
+    STRIPS: tl.constexpr = (N + STRIP - 1) // STRIP
+    B: tl.constexpr = ROWS // STRIP
+    program = tl.program_id(0)
+    tile, panel = tl.swizzle2d(
+        program // PANELS, program % PANELS, tl.num_programs(0) // PANELS, PANELS, TILES_IN_FLIGHT
+    )
+    if tiles is None:
+        expert, start, end = 0, tile * TOKENS, tokens
+    else:
+        expert, start, end = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
+    if start < end:
+        place = start + tl.arange(0, TOKENS)
+        exists = place < end
+        source = tl.load(order + place, exists, 0) // top_k if GATED else place
+        inputs = x + source.to(tl.int64)[:, None] * K
+        strip = panel * B + tl.arange(0, B)
+        weight_strip = expert * STRIPS + strip
+        sums = tl.zeros([ROWS, TOKENS], tl.float32)
+        for first in range(0, (K + BLOCK - 1) // BLOCK, UNROLL):
+            for i in tl.static_range(UNROLL):
+                column = (first + i) * BLOCK + tl.arange(0, BLOCK)[None, :]
+                wanted = exists[:, None] if K % (UNROLL * BLOCK) == 0 else exists[:, None] & (column < K)
+                values = tl.load(inputs + column, wanted, 0.0)
+                w = load_blocks(words, scales, weight_strip, first, i, strip < STRIPS, K, BITS, GROUP)
+                sums = tl.dot(w.reshape(ROWS, BLOCK), values.T, sums)
+
+        if GATED:
+            sums = swiglu(sums)
+        elif tiles is not None:
+            place = tl.load(order + place, exists, 0)
+        WIDTH: tl.constexpr = N // 2 if GATED else N
+        row = panel * sums.shape[0] + tl.arange(0, sums.shape[0])
+        if bias is not None:
+            sums += tl.load(bias + row, row < WIDTH, 0.0).to(tl.float32)[:, None]
+        at = out + place.to(tl.int64)[None, :] * WIDTH + row[:, None]
+        tl.store(at, sums, exists[None, :] & (row < WIDTH)[:, None])
+
+
+@triton.jit(do_not_specialize=["top_k"])
+def _weighted_sum(answers, weights, out, top_k, N: tl.constexpr):  # type: ignore[no-untyped-def]
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * SUM_COLUMNS + tl.arange(0, SUM_COLUMNS)
+    total = tl.zeros([SUM_COLUMNS], tl.float32)
+    for slot in tl.range(top_k, loop_unroll_factor=4):
+        pair = token * top_k + slot
+        answer = tl.load(answers + pair * N + column, column < N, 0.0)
+        total += answer.to(tl.float32) * tl.load(weights + pair).to(tl.float32)
+    tl.store(out + token * N + column, total, column < N)

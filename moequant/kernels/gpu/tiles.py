@@ -1,0 +1,110 @@
+"""How a product is cut up among programs, for each token count. These follow from compiled code, not from timings."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+DECODE_TOKENS = 8  # the width of one mma.sync
+DECODE_TOP_K = 32  # so that a (token, slot) pair's number fits in a byte
+
+
+class Gpu(NamedTuple):
+    capability: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int  # the most that one program can have
+
+
+@functools.cache
+def describe(device: torch.device) -> Gpu:
+    card = torch.cuda.get_device_properties(device)
+    return Gpu(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One program's share of a product."""
+
+    rows: int  # of the weight; with 16, one strip, the warps share out its columns instead
+    tokens: int
+    blocks: int  # of 64 columns, for each warp in each turn of the loop: 1 or 2
+    warps: int
+    stages: int  # of the copy pipeline
+
+    @property
+    def decodes(self) -> bool:
+        return self.rows == 16
+
+    def options(self, gpu: Gpu, bits: int) -> dict[str, Any]:
+        """Launch arguments, with no more stages than fit in shared memory."""
+        strip_bytes = 128 * bits + 256  # one block's words, and its scales as the lanes hold them
+        input_bytes = self.tokens * 128
+        block_bytes = self.rows // 16 * strip_bytes + input_bytes
+        stage_bytes = self.blocks * block_bytes * (self.warps if self.decodes else 1)
+        holds_last_stage = gpu.capability == 90 and not self.decodes  # wgmma reads its inputs in place
+        fitting = (gpu.shared_bytes - 2048) // stage_bytes + (0 if holds_last_stage else 1)
+        return {
+            "TOKENS": self.tokens,
+            "UNROLL": self.blocks,
+            "num_warps": self.warps,
+            "num_stages": min(self.stages, fitting),
+            "enable_fp_fusion": True,
+        }
+
+
+class Plan(NamedTuple):
+    """The tiles of an expert's two products. They hold the same number of tokens, and both decode or neither does."""
+
+    gate_up: Tile
+    down: Tile
+
+
+# Two blocks a turn, always. Around a single dot, Triton 3.6 overwrites weights that an unfinished wgmma is still
+# reading, and for mma.sync it spreads the warps along the tokens, which sends the weights through shared memory again.
+NARROW = Tile(rows=16, tokens=DECODE_TOKENS, blocks=2, warps=4, stages=4)
+WIDE = Tile(rows=16, tokens=DECODE_TOKENS, blocks=2, warps=8, stages=4)  # when there are few strips to go round
+SMALL_GROUPED = (
+    Tile(rows=64, tokens=16, blocks=2, warps=4, stages=4),
+    Tile(rows=128, tokens=32, blocks=2, warps=8, stages=4),
+)
+LARGE_WGMMA = (
+    Tile(rows=128, tokens=64, blocks=2, warps=8, stages=3),
+    Tile(rows=256, tokens=128, blocks=2, warps=8, stages=4),
+)
+LARGE_MMA = (Tile(rows=256, tokens=64, blocks=2, warps=8, stages=3),)
+
+
+def shipped(gpu: Gpu) -> tuple[Tile, ...]:
+    """Every tile that `for_experts` and `for_linear` can choose."""
+    return NARROW, WIDE, *_grouped_tiles(gpu)
+
+
+def for_experts(gpu: Gpu, tokens: int, top_k: int, experts: int, gate_up_strips: int, down_strips: int) -> Plan:
+    if tokens <= DECODE_TOKENS and top_k <= DECODE_TOP_K:
+        return Plan(_decode_tile(gpu, gate_up_strips * min(tokens * top_k, experts)), _decode_tile(gpu, down_strips))
+    # Half as much again as the average expert gets: a second tile would expand the expert's weights a second time.
+    tile = _grouped_tile(gpu, min(tokens, 1.5 * tokens * top_k / experts))
+    return Plan(tile, tile)
+
+
+def for_linear(gpu: Gpu, tokens: int, strips: int) -> Tile:
+    if tokens <= 2 * DECODE_TOKENS:
+        return _decode_tile(gpu, strips)
+    # With no experts to multiply the programs, a large tile can leave most of the card idle.
+    large = _grouped_tile(gpu, tokens)
+    busy = [t for t in _grouped_tiles(gpu) if tokens / t.tokens * 16 * strips / t.rows >= gpu.processors / 2]
+    return min(large, busy[-1] if busy else SMALL_GROUPED[0], key=lambda tile: tile.tokens)
+
+
+def _decode_tile(gpu: Gpu, programs: int) -> Tile:
+    return WIDE if programs <= 2 * gpu.processors else NARROW
+
+
+def _grouped_tile(gpu: Gpu, tokens: float) -> Tile:
+    tiles = _grouped_tiles(gpu)
+    return next((tile for tile in tiles if tokens <= tile.tokens), tiles[-1])
+
+
+def _grouped_tiles(gpu: Gpu) -> tuple[Tile, ...]:
+    return SMALL_GROUPED + (LARGE_WGMMA if gpu.capability == 90 else LARGE_MMA)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from moequant.checkpoint.hub import read_json
 from moequant.devices import compute_dtype, free_memory
 from moequant.errors import MoequantError
 from moequant.models.attention import use_grouped_decoding
@@ -25,7 +26,12 @@ class TransformersBackend:
     """Packed weights are expanded, so that all models share one arithmetic and only their weights differ."""
 
     def __init__(self, source: StoredModel, device: torch.device, trust_remote_code: bool) -> None:
-        self._source, self._device = source, device
+        self._device = device
+        file = source.checkpoint.folder / "generation_config.json"
+        try:
+            self._generation = GenerationConfig.from_dict(read_json(file)) if file.is_file() else None
+        except (TypeError, ValueError) as error:
+            raise MoequantError(f"{file} is not valid: {error}") from error
         self._tokenizer = source.checkpoint.tokenizer(trust_remote_code)
         self.settings: dict[str, Any] = {"backend": "hf", "lm_eval": version("lm_eval")}
         dtype = compute_dtype(source.checkpoint.dtype, device)
@@ -42,8 +48,7 @@ class TransformersBackend:
 
         whole = StreamedModel(model, self._device, fp32_routing=False).whole()
         use_grouped_decoding(whole)
-        if (self._source.checkpoint.folder / "generation_config.json").is_file():
-            whole.generation_config = GenerationConfig.from_pretrained(self._source.checkpoint.folder)
+        whole.generation_config = self._generation or whole.generation_config
         with contextlib.redirect_stderr(io.StringIO()):  # it warns that it was handed a model, not a name
             language_model = SharedPrefixLM(whole, tokenizer=self._tokenizer, batch_size=_GENERATION_ROWS)
         yield language_model

@@ -41,7 +41,8 @@ class Trace:
         model = StreamedModel(stored, device, fp32_routing=False)  # as stock engines run it
         architecture, hidden, choices = stored.architecture, model.embed(ids), []
         for index in progress.track(range(len(architecture.layers)), f"Running {stored.checkpoint.name}"):
-            layer, chosen = model.layer(index), []
+            layer = model.layer(index)
+            chosen: list[Tensor] = []
             if index in architecture.moe_layers:
                 experts = layer.module.get_submodule(architecture.experts)
                 experts.register_forward_pre_hook(

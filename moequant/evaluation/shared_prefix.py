@@ -23,8 +23,8 @@ _CACHED_TOKENS = 16384  # bounds the keys and values of a batch, each row of whi
 @torch.no_grad()
 def score_continuations(
     model: Any, pairs: Sequence[tuple[list[int], list[int]]], max_length: int, softmax_dtype: torch.dtype | None = None
-) -> list[tuple[float, bool]]:
-    """For each (context, continuation): its log-probability, and whether greedy decoding would write it."""
+) -> Iterator[tuple[int, tuple[float, bool]]]:
+    """In any order, each (context, continuation)'s index, its log-probability, and whether it is the greedy one."""
     # Choices of one token all have the same input, and so share a row.
     readers: dict[Tokens, list[int]] = defaultdict(list)
     for number, (context, continuation) in enumerate(pairs):
@@ -33,14 +33,12 @@ def score_continuations(
         readers[tuple((context + continuation)[-max_length - 1 : -1])].append(number)
     scored = {row: max(len(pairs[number][1]) for number in numbers) for row, numbers in readers.items()}
 
-    results = {}
     for row, logits in _final_logits(model, scored):
         log_probabilities = logits.log_softmax(-1, dtype=softmax_dtype)  # [scored[row], V]
         for number in readers[row]:
             wanted = torch.tensor(pairs[number][1], device=logits.device)
             own = log_probabilities[-len(wanted) :]
-            results[number] = own.gather(1, wanted[:, None]).sum().item(), bool((own.argmax(-1) == wanted).all())
-    return [results[number] for number in range(len(pairs))]
+            yield number, (own.gather(1, wanted[:, None]).sum().item(), bool((own.argmax(-1) == wanted).all()))
 
 
 def _final_logits(model: Any, scored: dict[Tokens, int]) -> Iterator[tuple[Tokens, Tensor]]:

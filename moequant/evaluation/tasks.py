@@ -16,6 +16,7 @@ import yaml
 from lm_eval.api.model import LM
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.tasks import TaskManager
+from lm_eval.utils import env as jinja
 
 from moequant.errors import MoequantError, nearest
 from moequant.evaluation.answers import request_keys
@@ -52,7 +53,10 @@ def prepare_task(choice: TaskChoice, task_data: Path | None) -> PreparedTask:
     np.random.seed(DEFAULT_OTHER_SEED)
     # lm-eval has no setting that redirects the data of a whole group.
     rows = patch("datasets.load_dataset", local_loader(task_data)) if task_data else contextlib.nullcontext()
-    with _explained(choice, task_data), rows, contextlib.redirect_stderr(io.StringIO()):  # a bar for each subtask
+    # It compiles a template anew for each use, which is most of the time it takes to write few-shot prompts.
+    templates = patch.object(jinja, "from_string", functools.cache(jinja.from_string))
+    no_bars = contextlib.redirect_stderr(io.StringIO())  # it draws one for each subtask
+    with _explained(choice, task_data), rows, templates, no_bars:
         loaded = _load(choice.task)
         for name, task in loaded["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):

@@ -39,7 +39,7 @@ def chance_warnings(baseline: dict[str, Any], candidates: Sequence[dict[str, Any
     for task, score in baseline["tasks"].items():
         if score.get("at_chance"):
             messages.append(
-                f"{task}: the source's {score['acc']:.1%} on {score['questions']:,} questions cannot be told from "
+                f"{task}: the source's {score['acc']:.1%} on {score['questions']:,} questions is no better than "
                 f"chance ({score['chance']:.0%}), so a change there is neither a gain nor a loss"
             )
         else:

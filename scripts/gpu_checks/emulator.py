@@ -38,6 +38,7 @@ def emulated_gpu():
             (InterpreterBuilder, "create_inline_asm", _inline_asm),
             (InterpreterBuilder, "create_dot", _dot),
             (InterpreterBuilder, "cast_impl", _cast),
+            (interpreter, "_patch_lang_tensor", _patch_tensor),
             (decode, "gdc_launch_dependents", lambda: None),  # launches never overlap here
             (decode, "gdc_wait", lambda: None),
             (tiles, "describe", lambda device: GPUS["H100"]),
@@ -52,6 +53,13 @@ def emulated_gpu():
 
 _interpreted = functools.cache(InterpretedFunction)
 _plain_cast = InterpreterBuilder.cast_impl
+_plain_patch_tensor = interpreter._patch_lang_tensor
+
+
+def _patch_tensor(tensor, scope):
+    """Triton 3.6 takes a loop's bounds with int(array), which new releases of numpy refuse."""
+    _plain_patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
 def _launch(kernel, *args, **kwargs):

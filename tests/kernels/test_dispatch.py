@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,16 +30,17 @@ def test_the_reference_is_the_formula():
     torch.testing.assert_close(ReferenceExperts(gate_up, down)(hidden, ids, weights), expected)
 
 
-def test_a_cpu_never_imports_triton():
+def test_a_cpu_gets_its_own_backend_and_never_imports_triton():
     program = """
 import sys, torch
 from moequant.kernels import dispatch
 from scripts.gpu_checks.problems import Shape, random_layer
 experts = dispatch.prepare_experts(*random_layer(Shape(128, 128, 4, 2)))
 dispatch.moe_forward(torch.randn(3, 128).bfloat16(), torch.randn(3, 4), dispatch.Routing(2), experts)
-print("triton" in sys.modules)
+print(experts.kernel == "reference", "triton" in sys.modules)
 """
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert run.stdout == "False False\n", run.stderr
 
 
 @pytest.mark.parametrize("gated", [False, True])

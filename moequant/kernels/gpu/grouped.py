@@ -4,7 +4,6 @@ The weights are the left operand, the only one that wgmma takes from registers, 
 can be short. Small tiles make this a stream of weights at memory bandwidth; large ones keep the tensor cores busy.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,15 +19,23 @@ SUM_COLUMNS = tl.constexpr(1024)
 def experts(
     hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: Plan, gpu: Gpu
 ) -> Tensor:
-    (tokens, top_k), pairs = ids.shape, ids.numel()
+    top_k, pairs = ids.shape[1], ids.numel()
     order, tiles = sort_pairs(ids, len(gate_up.words), plan.gate_up.tokens)
     inner, answers = hidden.new_empty(pairs, down.columns), hidden.new_empty(pairs, down.rows)
     _launch(hidden, gate_up, inner, plan.gate_up, gpu, len(tiles), order, tiles, top_k, gated=True)
     _launch(inner, down, answers, plan.down, gpu, len(tiles), order, tiles)
-    # A token's answers come from different programs. Adding them with atomics would leave the order to chance.
-    out = torch.empty_like(hidden)
-    grid = tokens, triton.cdiv(down.rows, SUM_COLUMNS.value)
-    _weighted_sum[grid](answers, weights, out, top_k, down.rows, enable_fp_fusion=True)
+    return weighted_sum(answers, weights)
+
+
+def weighted_sum(answers: Tensor, weights: Tensor) -> Tensor:
+    """[T, H] from answers [T k, H] and weights [T, k].
+
+    A launch of its own, since a token's answers come from different programs, and atomics would add them in any order.
+    """
+    (tokens, top_k), width = weights.shape, answers.shape[1]
+    out = answers.new_empty(tokens, width)
+    grid = tokens, triton.cdiv(width, SUM_COLUMNS.value)
+    _weighted_sum[grid](answers, weights, out, top_k, width, enable_fp_fusion=True)
     return out
 
 

@@ -163,7 +163,7 @@ def load_blocks(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def swiglu(products):  # type: ignore[no-untyped-def]
+def swiglu(products: tl.tensor) -> tl.tensor:
     """[rows / 2, tokens] from the products [rows, tokens] of a gated weight."""
     ROWS: tl.constexpr = products.shape[0]
     TOKENS: tl.constexpr = products.shape[1]

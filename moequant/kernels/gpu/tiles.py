@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
 DECODE_TOKENS = 8  # the width of one mma.sync
 DECODE_TOP_K = 32  # so that a (token, slot) pair's number fits in a byte
@@ -18,8 +19,9 @@ class Gpu(NamedTuple):
 
 @functools.cache
 def describe(device: torch.device) -> Gpu:
-    card = torch.cuda.get_device_properties(device)
-    return Gpu(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+    major, minor = torch.cuda.get_device_capability(device)
+    card = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    return Gpu(10 * major + minor, card["multiprocessor_count"], card["max_shared_mem"])
 
 
 @dataclass(frozen=True)

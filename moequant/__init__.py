@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from moequant.errors import MoequantError
 
 if TYPE_CHECKING:
-    from moequant.evaluation.verification import verify
     from moequant.evaluation.compare import evaluate
+    from moequant.evaluation.verification import verify
     from moequant.pipeline import quantize
     from moequant.runtime.loader import load
 

@@ -32,3 +32,8 @@ def batch_tokens(device: torch.device) -> int:
 
 def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
+
+
+def solver_elements(device: torch.device) -> int:
+    """The size of one working array of the solver, which holds about eight. Fixed, so that results do not vary."""
+    return 4 << 20 if device.type == "cpu" else 128 << 20

@@ -1,23 +1,25 @@
 """The one loop: read a layer, calibrate it, solve it, write it, drop it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from moequant.checkpoint.formats import FORMATS
-from moequant.checkpoint.manifest import FORMAT_VERSION, library_versions
+from moequant.calibration.stream import CalibrationStream
+from moequant.checkpoint.hub import read_json
 from moequant.checkpoint.output import OutputFolder, require_free
-from moequant.checkpoint.reader import Checkpoint
-from moequant.devices import choose_device
+from moequant.checkpoint.reader import is_finite
+from moequant.errors import MoequantError
 from moequant.evaluation.verification import Verification, verify
-from moequant.models.granite import as_written
-from moequant.models.stored import StoredModel
+from moequant.job import Job, open_source, prepare_job
+from moequant.models.streamed import StreamedModel
 from moequant.plan import make_plan
 from moequant.progress import SILENT, Progress
 from moequant.recipe import DEFAULT_RECIPE, load_recipe
+from moequant.solver.layer import quantized_sites, solve_layer
 from moequant.writer import Writer
 
 
@@ -29,67 +31,75 @@ class Result:
 
 
 def quantize(
-    model,
-    output=None,
+    model: str | Path,
+    output: str | Path | None = None,
     *,
-    recipe=DEFAULT_RECIPE,
-    data=None,
-    samples=None,
-    seq_len=None,
-    group_size=None,
-    dense_bits=None,
-    tp=1,
-    format="compressed-tensors",
-    device=None,
-    trust_remote_code=False,
-    progress=SILENT,
-):
-    from moequant.algorithms.grid import Grid, round_to_nearest, search_scales
-    from moequant.packing import PackedWeight
+    recipe: str | Path = DEFAULT_RECIPE,
+    data: str | Path | Sequence[str | Path] | None = None,
+    samples: int | None = None,
+    seq_len: int | None = None,
+    group_size: int | None = None,
+    dense_bits: int | None = None,
+    tp: int = 1,
+    device: str | torch.device | None = None,
+    trust_remote_code: bool = False,
+    progress: Progress = SILENT,
+) -> Result:
+    """Write a 4-bit copy of `model`, a Hub name or a folder, and verify it. The options are the command's.
 
-    source = StoredModel(Checkpoint(model))
-    m = as_written(source)
-    a = m.architecture
-    path = Path(output)
-    plan = make_plan(
-        a, load_recipe("rtn").overridden(group_size=group_size, dense_bits=dense_bits), tp, samples, seq_len
-    )
+    Raises MoequantError for bad input and for a result that fails its check. Calling it again with the same arguments
+    resumes an interrupted run.
+    """
+    settings = load_recipe(recipe).overridden(group_size=group_size, dense_bits=dense_bits)
+    source = open_source(model)
+    path = Path(output or f"{source.checkpoint.short_name.rpartition('/')[2]}-w4").expanduser()
+    require_free(path)
+    plan = make_plan(source.architecture, settings, tp, samples, seq_len)
     with OutputFolder.claim(path) as folder:
-        writer = Writer(folder, m, FORMATS[format], plan)
-        for i in progress.track(range(len(a.layers)), "Quantizing"):
-            w = m.layer(i)
-            todo = {n: plan.experts for n in (a.gate_up, a.down) if n in w} | {
-                f"{n}.weight": plan.dense for n in a.dense_shapes(i) if plan.dense
-            }
-            for n, s in todo.items():
-                g = Grid(s.bits, s.group_size, m.checkpoint.dtype)
-                parts = []
-                for x in w[n].view(-1, *w[n].shape[-2:]).split(1):
-                    x = x.float()
-                    sc = search_scales(x, None, g, (1.0, 1.1) if s.bits == 4 else (1.0,))
-                    parts.append(PackedWeight.from_codes(round_to_nearest(x, sc, g), sc.to(g.scale_dtype), s.bits))
-                p = PackedWeight.cat(parts, 0)
-                w[n] = p if w[n].ndim == 3 else p[0]
-            writer.write_layer(i, w)
-        manifest = writer.finish(
-            {
-                "format_version": FORMAT_VERSION,
-                "versions": library_versions(),
-                "format": format,
-                "model_type": m.config["model_type"],
-                "source": {
-                    "name": str(model),
-                    "revision": None,
-                    "size": source.checkpoint.tensors.size,
-                    "model_type": source.config["model_type"],
-                },
-                "recipe_name": "rtn",
-                "recipe": plan.recipe.as_dict(),
-                "schemes": {"experts": asdict(plan.experts), "dense": plan.dense and asdict(plan.dense)},
-                "tensor_parallel": tp,
-                "rotation_seed": None,
-                "data": [],
-                "layers": [{"index": 0, "experts": {"error": {"down": [0.0]}}}],
-            }
+        job = prepare_job(source, plan, Path(recipe).stem, data, device, trust_remote_code, progress)
+        writer = Writer(folder, job.model, plan)
+        folder.bind(job.fingerprint())
+        progress.note(str(job))
+        layers = _quantize_layers(job, folder, writer, progress)
+        manifest = writer.finish(job.manifest() | {"layers": layers})
+        try:
+            verification = verify(path, model, device=device, trust_remote_code=trust_remote_code, progress=progress)
+        except MoequantError:
+            (path / "config.json").replace(folder.work / "rejected-config.json")  # so that no engine loads it
+            raise
+    return Result(path, manifest, verification)
+
+
+def _quantize_layers(job: Job, folder: OutputFolder, writer: Writer, progress: Progress) -> list[dict[str, Any]]:
+    """Returns each layer's report. A layer counts as done once its report is on disk."""
+    model, plan, architecture = job.model, job.plan, job.model.architecture
+    reports = [folder.work / f"report-{index}.json" for index in range(len(architecture.layers))]
+    remaining = range(sum(report.exists() for report in reports), len(reports))
+    if remaining.start:
+        progress.note(f"Resuming: {remaining.start} of {len(reports)} layers are done.")
+    stream = None
+    if job.data and remaining:
+        ids = torch.cat([windows.ids for windows in job.data])
+        stream = CalibrationStream(StreamedModel(model, job.device), ids, plan.recipe.stages, folder)
+        stream.start(remaining.start, plan.dense is not None, progress)
+
+    for index in progress.track(remaining, "Quantizing layers"):
+        weights = _finite(model.layer(index), index)
+        statistics = stream.observe(index, weights, quantized_sites(architecture, index, plan)) if stream else None
+        curvature = stream.curvature(index) if stream else {}
+        solved, report = solve_layer(
+            architecture, index, weights, statistics, curvature, plan, model.checkpoint.dtype, job.device
         )
-        return Result(path, manifest, verify(path, model, device=device, progress=progress))
+        writer.write_layer(index, solved)
+        folder.write_json(reports[index], report)
+        del weights, statistics, curvature, solved  # before the next layer is read
+        if stream:
+            stream.forget(index)
+    return [read_json(report) for report in reports]
+
+
+def _finite(weights: dict[str, Any], index: int) -> dict[str, Tensor]:
+    for name, weight in weights.items():
+        if not is_finite(weight):
+            raise MoequantError(f"{name} in layer {index} of the source holds NaN or infinity")
+    return weights

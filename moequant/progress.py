@@ -1,5 +1,6 @@
 """How long jobs report on themselves. The command line draws this; the Python API is silent by default."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -13,6 +14,10 @@ class Progress:
 
     def note(self, message: str) -> None:
         """Something the user should know now, not at the end."""
+
+    def warn(self, message: str) -> None:
+        """Something that makes the result worse than the user expects."""
+        warnings.warn(message, stacklevel=2)
 
 
 SILENT = Progress()

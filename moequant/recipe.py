@@ -32,15 +32,50 @@ def _section(kind: type, default: Any = None) -> Any:
 
 
 @dataclass(frozen=True)
+class Rotate:
+    values: bool = _one_of(True, False)  # within each attention head, between v_proj and o_proj
+    residual: bool = _one_of(False, True)
+    seed: int = _between(0, 0, 2**31)
+
+
+@dataclass(frozen=True)
+class Gradients:
+    tokens_per_channel: int = _between(8, 1, 1024)  # times the hidden size: how much of the data the sweep uses
+    damping: float = _between(0.03, 0.001, 100)
+
+
+@dataclass(frozen=True)
+class Awq:
+    """Scales of the form activation^a / weight^b are tried, for a and b in even steps from zero."""
+
+    activation_exponent: float = _between(0.25, 0, 1)
+    activation_steps: int = _between(2, 1, 100)
+    weight_exponent: float = _between(1.0, 0, 1)
+    weight_steps: int = _between(2, 1, 100)
+    per_expert: bool = _one_of(True, False)
+    sort_neurons: bool = _one_of(True, False)
+
+
+@dataclass(frozen=True)
 class Gptq:
-    damping: float = _between(0.01, 0, 100)
+    act_order: bool = _one_of(True, False)
+    damping: float = _between(0.05, 0, 100)
+    shrinkage: float = _between(4.0, 0, 1000)  # adds this × hidden size / tokens to the damping
+    weigh_tokens: bool = _one_of(True, False)
 
 
 @dataclass(frozen=True)
 class Stages:
     """A stage runs if the recipe names it. They always run in this order."""
 
+    rotate: Rotate | None = _section(Rotate)
+    gradients: Gradients | None = _section(Gradients)
+    awq: Awq | None = _section(Awq)
     gptq: Gptq | None = _section(Gptq)
+
+    def __post_init__(self) -> None:
+        if self.gradients and not self.gptq:
+            raise MoequantError("the stage `gradients` serves the stage `gptq`; add that one too")
 
 
 @dataclass(frozen=True)
@@ -54,7 +89,7 @@ class Recipe:
 
     @property
     def needs_data(self) -> bool:
-        return self.stages != Stages()
+        return bool(self.stages.awq or self.stages.gptq)
 
     def overridden(self, **settings: Any) -> "Recipe":
         """With those of the settings that are not None, which come from the command line."""

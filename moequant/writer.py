@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from moequant.checkpoint.card import model_card
-from moequant.checkpoint.formats import Format, Targets
+from moequant.checkpoint.formats import FORMAT, Targets
 from moequant.checkpoint.manifest import MANIFEST, file_sha256
 from moequant.checkpoint.output import OutputFolder
 from moequant.checkpoint.reader import Weight
@@ -22,8 +22,8 @@ _SHARD_SIZE = 2_000_000_000  # bytes, of the shards that hold carried tensors
 
 
 class Writer:
-    def __init__(self, folder: OutputFolder, model: StoredModel, format: Format, plan: Plan) -> None:
-        self._folder, self._model, self._format, self._plan = folder, model, format, plan
+    def __init__(self, folder: OutputFolder, model: StoredModel, plan: Plan) -> None:
+        self._folder, self._model, self._plan = folder, model, plan
         self._architecture = model.architecture
         self._side_files = side_files(model.checkpoint)
         self._carried = model.carried_tensors()
@@ -33,7 +33,7 @@ class Writer:
     def write_layer(self, index: int, weights: Mapping[str, Weight]) -> None:
         tensors = {}
         for name, weight in self._matrices(weights):
-            parts = self._format.encode(weight) if isinstance(weight, PackedWeight) else {"": weight}
+            parts = FORMAT.encode(weight) if isinstance(weight, PackedWeight) else {"": weight}
             stem = name.removesuffix("weight") if isinstance(weight, PackedWeight) else name
             tensors |= {f"{self._model.prefix}layers.{index}.{stem}{suffix}": part for suffix, part in parts.items()}
         self._write_shard(index, tensors)
@@ -97,7 +97,7 @@ class Writer:
         dense = {module for index in range(len(architecture.layers)) for module in architecture.dense_shapes(index)}
         routers = {architecture.router, disk_name(architecture, f"{architecture.router}.").rstrip(".")}
         targets = Targets(self._plan.experts, self._plan.dense, sorted(dense), sorted(routers), self._carried_parts())
-        return config | {"quantization_config": self._format.config(targets)}
+        return config | {"quantization_config": FORMAT.config(targets)}
 
     def _carried_parts(self) -> list[str]:
         """The sub-models that come through unquantized: "layers.61", "mtp", "visual"."""

@@ -1,6 +1,6 @@
 """Factoring a Hessian for error-compensated rounding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -25,6 +25,16 @@ class Factor:
         """[E, K] in the original order: what an error in each channel costs once the later ones have made up for it."""
         return torch.empty_like(self.pivots).scatter_(1, self.order, self.pivots)
 
+    def scaled(self, scales: Tensor) -> "Factor":
+        """The factor for inputs divided by scales [E, K], or [1, K] for all experts."""
+        ordered = scales.expand_as(self.pivots).gather(1, self.order)
+        feedback = (self.feedback * ordered[:, None, :]).div_(ordered[:, :, None])
+        return replace(self, feedback=feedback, pivots=self.pivots / ordered.square())
+
+    def moved(self, channels: Tensor) -> "Factor":
+        """The factor for inputs whose k-th channel is the former channels[:, k]."""
+        return replace(self, order=channels.argsort(1).gather(1, self.order))
+
 
 def permuted(matrices: Tensor, order: Tensor) -> Tensor:
     """Rows and columns of matrices [E, K, K] in order [E, K]."""
@@ -37,9 +47,15 @@ def take_rows(matrices: Tensor, order: Tensor) -> Tensor:
     return matrices.flatten(0, 1).index_select(0, (order + offsets).flatten()).view(matrices.shape)
 
 
-def factor(hessian: Tensor, order: Tensor) -> Factor:
-    """Factor hessian [E, K, K]. One Cholesky decomposition of the reversed matrix gives U; no inverse is needed."""
+def factor(hessian: Tensor, order: Tensor, damping: Tensor | float = 0.0) -> Factor:
+    """Factor hessian [E, K, K], with `damping` [E] times its mean diagonal added to the diagonal.
+
+    One Cholesky decomposition of the reversed matrix gives U; no inverse is needed.
+    """
     reverse = permuted(hessian, order.flip(1))
+    diagonal = reverse.diagonal(dim1=1, dim2=2)
+    diagonal += (damping * diagonal.mean(1))[:, None]
+    diagonal[diagonal.amax(1) == 0] = 1  # nothing was seen, so every channel counts the same
     lower, failures = torch.linalg.cholesky_ex(reverse.mT)  # symmetric, and LAPACK reads columns
     extra = torch.zeros(len(hessian), device=hessian.device)
     for attempt in range(_RETRIES + 1):

@@ -6,18 +6,41 @@ from torch import Tensor
 _STRIPE = 256
 
 
-def add_gram_(total: Tensor, rows: Tensor) -> None:
-    """total [K, K] += rowsᵀ rows, in the upper block triangle alone. `mirrored` completes the sum.
+class Gram:
+    """For each of E experts, the weighted mean of x xᵀ over its rows x."""
 
-    16-bit rows are multiplied as they are, several times faster than in fp32. A processor rounds each product to 16
-    bits, so keep the rows to a few thousand: the roundings of separate calls average out.
-    """
-    wide = {"out_dtype": torch.float32} if rows.is_cuda and rows.dtype != torch.float32 else {}
-    stripe = max(_STRIPE, rows.shape[1] // 8)
-    for start in range(0, rows.shape[1], stripe):
-        total[start : start + stripe, start:] += torch.mm(rows[:, start : start + stripe].T, rows[:, start:], **wide)  # type: ignore[call-overload]
+    def __init__(self, experts: int, size: int, device: torch.device, precise: bool = False) -> None:
+        """16-bit rows are multiplied as they are, several times faster than in fp32.
 
+        A processor rounds each such product to 16 bits, which perturbs the result about as much as a damping of 0.1.
+        With `precise`, a second product recovers what the first one lost.
+        """
+        self._upper = torch.zeros(experts, size, size, device=device)  # the lower blocks are never computed
+        self._weight = torch.zeros(experts, device=device)
+        self._precise = precise
 
-def mirrored(upper: Tensor) -> Tensor:
-    """The symmetric matrices [..., K, K] with this upper triangle."""
-    return upper.triu_().add_(upper.triu(1).mT)
+    def add(self, expert: int, rows: Tensor, weights: Tensor | None = None) -> None:
+        """rows [n, K], weights [n]."""
+        if rows.dtype == torch.float16:
+            rows = rows.bfloat16()  # weighting could overflow
+        if weights is not None:
+            rows = rows * weights.sqrt().to(rows.dtype)[:, None]
+        self._weight[expert] += len(rows) if weights is None else weights.sum()
+        stripe = max(_STRIPE, rows.shape[1] // 8)
+        for start in range(0, rows.shape[1], stripe):
+            left, right = rows[:, start : start + stripe].T, rows[:, start:]
+            total = self._upper[expert, start : start + stripe, start:]
+            if rows.dtype == torch.float32:
+                total.addmm_(left, right)
+            elif rows.is_cuda:
+                total += torch.mm(left, right, out_dtype=torch.float32)
+            else:
+                product = left @ right
+                total += product
+                if self._precise:
+                    total += product.addmm_(left, right, beta=-1)
+
+    def mean(self, experts: slice = slice(None)) -> Tensor:
+        """[E, K, K]; zero for an expert that had no rows."""
+        upper = self._upper[experts].triu().div_(self._weight[experts, None, None].clamp(min=1e-30))
+        return upper.add_(upper.triu(1).mT)

@@ -70,17 +70,3 @@ def expert_forward(inputs: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tenso
     gate, up = (inputs @ gate_up.T).chunk(2, dim=-1)
     neurons = silu(gate).mul_(up)
     return neurons, neurons @ down.T
-
-
-def expert_backward(
-    inputs: Tensor, gates: Tensor, output_grad: Tensor, gate_up: Tensor, down: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The neurons' activations [n, I], and the gradients at gate_up's output [n, 2I] and at the gates [n]."""
-    gate, up = (inputs @ gate_up.T).chunk(2, dim=-1)
-    opened = silu(gate)
-    neurons = opened * up
-    neuron_grad = output_grad @ down
-    gates_grad = (neuron_grad * neurons).sum(-1).float()
-    neuron_grad *= gates[:, None].to(inputs.dtype)
-    gate_up_grad = torch.cat((torch.ops.aten.silu_backward(neuron_grad * up, gate), neuron_grad * opened), dim=-1)
-    return neurons, gate_up_grad, gates_grad

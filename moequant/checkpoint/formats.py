@@ -101,4 +101,5 @@ class CompressedTensors:
 
 
 Format = CompressedTensors
-FORMATS: dict[str, Format] = {format.name: format for format in (CompressedTensors(),)}
+FORMAT = CompressedTensors()
+FORMATS: dict[str, Format] = {FORMAT.name: FORMAT}

@@ -97,4 +97,4 @@ class OutputFolder:
         write_atomically(self.path / name, lambda partial: shutil.copyfile(source, partial), self.work)
 
     def _has_progress(self) -> bool:
-        return any(self.work.glob("*.safetensors"))
+        return any(self.work.glob("curvature-*"))

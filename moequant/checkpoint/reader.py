@@ -1,5 +1,6 @@
 """A checkpoint on disk, plain, FP8 or packed, read one weight at a time."""
 
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ from moequant.packing import PackedWeight
 Weight = Tensor | PackedWeight
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+def is_finite(weight: Weight) -> bool:
+    values = weight.scales if isinstance(weight, PackedWeight) else weight
+    return bool(torch.stack(values.aminmax()).isfinite().all())
 
 
 class Checkpoint:
@@ -52,6 +58,12 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> TensorFiles:
         return TensorFiles(self.folder)
+
+    @property
+    def short_name(self) -> str:
+        """Its Hub name, or the last part of its path."""
+        path = Path(self.name).expanduser()
+        return Path(os.path.abspath(path)).name if path.exists() else self.name  # noqa: PTH100  (links are not followed)
 
     @property
     def revision(self) -> str | None:

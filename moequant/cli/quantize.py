@@ -33,7 +33,6 @@ def quantize(
         int | None, Option(metavar="4|8|16", help="For attention, shared experts and dense layers. Default: 16.")
     ] = None,
     tp: Annotated[int, Option(metavar="N", help="Choose groups that vLLM can split over N GPUs.")] = 1,
-    format: Annotated[str, Option(metavar="F", help="The file format.")] = "compressed-tensors",
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
@@ -49,7 +48,6 @@ def quantize(
         group_size=group_size,
         dense_bits=dense_bits,
         tp=tp,
-        format=format,
         device=device,
         trust_remote_code=trust_remote_code,
         progress=TerminalProgress(),

@@ -31,6 +31,9 @@ class TerminalProgress(Progress):
     def note(self, message: str) -> None:
         err.print(message)
 
+    def warn(self, message: str) -> None:
+        err.print(f"warning: {message}")
+
 
 class _Lines:
     """Takes what would redraw a bar, and prints it as lines."""

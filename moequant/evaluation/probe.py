@@ -8,16 +8,15 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cosine_similarity
 
 from moequant.algorithms.rotation import Rotation
 from moequant.calibration.routed import expert_forward
 from moequant.calibration.windows import HELD_OUT, WindowReader, Windows
+from moequant.checkpoint.reader import is_finite
 from moequant.errors import MoequantError
 from moequant.evaluation.fidelity import Fidelity, Trace, compare_traces
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import Layer, StreamedModel
-from moequant.packing import PackedWeight
 from moequant.progress import Progress
 
 _ROWS, _LENGTH = 2, 256
@@ -26,7 +25,7 @@ _EXPERT_TOKENS = 16
 # Each limit lies between what 4-bit rounding gives and what a wrong tensor gives.
 _UNQUANTIZED_ERROR = 0.05  # under 0.01, against about 1
 _LAYER_ERROR = 0.6  # 0.1 to 0.3, against 1 or more
-_EXPERT_LIKENESS = 0.7  # a cosine: over 0.95, against under 0.5
+_EXPERT_LIKENESS = 0.85  # over 0.95, against 0.7 with gate and up exchanged and 0 for another expert
 _KL = 1.0  # nats: 0.02 to 0.2, against 5 or more
 
 
@@ -49,12 +48,13 @@ def run_probe(
     to_candidate = _change_of_basis(expected.hidden, actual.hidden, rotation_seed)
     require(_error(actual.hidden, to_candidate(expected.hidden)) < _UNQUANTIZED_ERROR, "its embedding is wrong")
     for name, weight in candidate.outer().items():
-        require(_is_finite(weight), f"{name} is not finite")
+        require(is_finite(weight), f"{name} is not finite")
 
+    gain = getattr(source.architecture.config, "residual_multiplier", 1.0)  # Granite's, which is folded into down
     for index in progress.track(range(len(source.architecture.layers)), "Verifying"):
         weights = candidate.layer(index)
         for name, weight in weights.items():
-            require(_is_finite(weight), f"{name} of layer {index} is not finite")
+            require(is_finite(weight), f"{name} of layer {index} is not finite")
         layers = expected.model.layer(index), actual.model.layer(index, weights)
         inputs = [_record_expert_inputs(*pair) for pair in zip(layers, (source, candidate), strict=True)]
         before = to_candidate(expected.hidden[:1, :_LOCAL_LENGTH])
@@ -63,7 +63,7 @@ def run_probe(
         layers[1].advance(actual.hidden)
         if index in source.architecture.moe_layers:
             outputs = [_every_expert(*each) for each in zip(layers, (source, candidate), inputs, strict=True)]
-            likeness = _likeness(outputs[1], to_candidate(outputs[0]))
+            likeness = _likeness(outputs[1], to_candidate(outputs[0] * gain))
             require(
                 likeness.min() > _EXPERT_LIKENESS, f"expert {likeness.argmin()} of layer {index} is unlike its source"
             )
@@ -100,20 +100,15 @@ def _change_of_basis(expected: Tensor, actual: Tensor, seed: int | None) -> Call
     return lambda hidden: rotation(hidden.float()) * scale
 
 
-def _is_finite(weight: Tensor | PackedWeight) -> bool:
-    values = weight.scales if isinstance(weight, PackedWeight) else weight
-    return bool(torch.stack(values.aminmax()).isfinite().all())
-
-
 def _error(actual: Tensor, expected: Tensor, floor: Tensor | float = 1e-20) -> Tensor:
     """The median over tokens, since a few of them choose other experts after any change at all."""
     return ((actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=floor)).median()
 
 
 def _likeness(actual: Tensor, expected: Tensor) -> Tensor:
-    """[E]: the median cosine over tokens. An expert that is silent in both counts as alike."""
-    silent = (actual == 0).all(-1) & (expected == 0).all(-1)
-    return cosine_similarity(actual, expected, dim=-1, eps=1e-30).masked_fill(silent, 1).median(-1).values
+    """[E]: the median over tokens of a cosine that also falls when the lengths differ. Two zeros are alike."""
+    energy = actual.square().sum(-1) + expected.square().sum(-1)
+    return (2 * (actual * expected).sum(-1) / energy).masked_fill(energy == 0, 1).median(-1).values
 
 
 def _record_expert_inputs(layer: Layer, model: StoredModel) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """A model's structure, from its config alone."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from moequant.errors import MoequantError
-from moequant.models.families import FAMILIES, FEED_FORWARD_NORM, SITES, Family, Site, unlisted_family
+from moequant.models.families import FAMILIES, FEED_FORWARD_NORM, SITES, VALUES, Family, Site, unlisted_family
 from moequant.models.input_scaled import InputScaledBlock
 
 _LAYER_LIMIT = 1024
@@ -72,7 +73,18 @@ class Architecture:
             Site(next(iter(present(site.maker or "none")), None), present(*site.readers), present(*site.bystanders))
             for site in SITES
         ]
+        if getattr(self.config, "clip_qkv", None):  # clipped values do not commute with a scale or a rotation
+            sites = [replace(site, maker=None) if site.maker == VALUES else site for site in sites]
         return [site for site in sites if site.readers or site.maker == FEED_FORWARD_NORM]
+
+    def maker_rows(self, index: int, site: Site) -> torch.Tensor:
+        """For each channel of a site, the row of its maker that it comes from. Query heads share value heads."""
+        layer = self.layers[index]
+        rows = torch.arange(len(layer.get_parameter(f"{site.maker}.weight")))
+        if site.maker != VALUES:
+            return rows
+        heads = rows.view(self.config.num_key_value_heads, -1)
+        return heads.repeat_interleave(self.config.num_attention_heads // len(heads), dim=0).flatten()
 
     def dense_shapes(self, index: int) -> dict[str, torch.Size]:
         """The matrices of one layer that `--dense-bits` covers, by module."""

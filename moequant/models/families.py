@@ -11,6 +11,7 @@ class Family:
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of one expert, on disk
     fused: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")  # of all experts at once, on disk
     norm_offset: float = 0.0  # its norms multiply by (offset + weight)
+    gated_attention: bool = False  # each channel of attention's output is gated, so values cannot be rotated
     scales_expert_input: bool = False  # the routing weight multiplies an expert's input, not its output
     native_type: str | None = None  # the transformers class that runs it, if not its own model_type
     # Its layers are norm, attention, add, norm, experts, add, wired as SITES says. Folds rely on it.
@@ -30,9 +31,9 @@ FAMILIES = {
     ),
     "qwen2_moe": Family("Qwen2-MoE"),
     "qwen3_moe": Family("Qwen3-MoE"),
-    "qwen3_next": Family("Qwen3-Next", norm_offset=1.0),
-    "qwen3_5_moe": Family("Qwen3.5-MoE", norm_offset=1.0),
-    "qwen3_5_moe_text": Family("Qwen3.5-MoE", norm_offset=1.0),
+    "qwen3_next": Family("Qwen3-Next", norm_offset=1.0, gated_attention=True),
+    "qwen3_5_moe": Family("Qwen3.5-MoE", norm_offset=1.0, gated_attention=True),
+    "qwen3_5_moe_text": Family("Qwen3.5-MoE", norm_offset=1.0, gated_attention=True),
     "deepseek_v2": Family("DeepSeek-V2"),
     "deepseek_v3": Family("DeepSeek-V3"),
     "kimi_k2": Family("Kimi-K2", native_type="deepseek_v3"),
@@ -64,13 +65,15 @@ class Site:
     bystanders: tuple[str, ...] = ()  # read it too, but are never quantized
 
 
+ATTENTION_NORM = "input_layernorm"
+VALUES = "self_attn.v_proj"
 FEED_FORWARD_NORM = "post_attention_layernorm"  # the router and the routed experts read this site too
 _MLPS = ("{block}", "{block}.shared_expert", "{block}.shared_experts")
 
 # One table serves every listed family: a layer has those entries whose modules it has.
 SITES = (
     Site(
-        "input_layernorm",
+        ATTENTION_NORM,
         (
             *(f"self_attn.{name}" for name in ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa")),
             *(f"linear_attn.in_proj_{name}" for name in ("qkvz", "qkv", "z")),
@@ -79,7 +82,7 @@ SITES = (
     ),
     Site("self_attn.q_a_layernorm", ("self_attn.q_b_proj",)),
     Site("self_attn.kv_a_layernorm", ("self_attn.kv_b_proj",)),
-    Site("self_attn.v_proj", ("self_attn.o_proj",)),
+    Site(VALUES, ("self_attn.o_proj",)),
     Site(None, ("linear_attn.out_proj",)),
     Site(
         FEED_FORWARD_NORM,

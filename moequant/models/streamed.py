@@ -57,10 +57,11 @@ class StreamedModel:
             layer.forward = partial(self._bypass, index)
         self._embedded = self._final = torch.empty(0)
 
-    def embed(self, ids: Tensor) -> Tensor:
-        """ids [rows, length] to the first layer's input [rows, length, H], in host memory."""
+    def embed(self, ids: Tensor, hidden: Tensor | None = None) -> Tensor:
+        """ids [rows, length] to the first layer's input [rows, length, H], in `hidden` or else in host memory."""
         self._load_outer(skip=("lm_head.weight",))
-        hidden = torch.empty(*ids.shape, self.architecture.hidden_size, dtype=self.dtype)
+        if hidden is None:
+            hidden = torch.empty(*ids.shape, self.architecture.hidden_size, dtype=self.dtype)
         for rows in batches(hidden, self.device):
             hidden[rows] = self._enter(ids[rows])
         self.release_outer()

@@ -1,0 +1,107 @@
+"""A model in another orthogonal basis. It computes the same, and its weights have fewer outliers."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from moequant.algorithms.rotation import Rotation
+from moequant.checkpoint.reader import Weight
+from moequant.models.architecture import Architecture
+from moequant.models.families import ATTENTION_NORM, FEED_FORWARD_NORM, VALUES
+from moequant.models.stored import StoredModel
+
+_EMBEDDING, _FINAL_NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+_WRITERS = ("o_proj", "out_proj", "down_proj")  # add to the residual stream
+_ROWS_AT_ONCE = 2048
+
+
+def residual_obstacle(model: StoredModel) -> str | None:
+    """Why the residual stream cannot be rotated, if it cannot."""
+    architecture = model.architecture
+    if not architecture.family.listed:
+        return f"{architecture.family.name} is not a listed family"
+    if isinstance(architecture.layers[0].get_submodule(ATTENTION_NORM), torch.nn.LayerNorm):
+        return "its norms subtract the mean, which a rotation changes"
+    if others := [name for name in model.carried_tensors() if not name.endswith("inv_freq")]:
+        return f"other parts use the stream too, such as {others[0]}"
+    return None
+
+
+def values_obstacle(architecture: Architecture) -> str | None:
+    """Why attention's values cannot be rotated, if they cannot."""
+    if architecture.family.gated_attention:
+        return "their channels are gated one by one"
+    if not any(site.maker == VALUES for site in architecture.sites(0)):
+        return "they are latent or clipped"
+    return None
+
+
+class Rotated(StoredModel):
+    """Reads through another model, and rotates each weight as it passes."""
+
+    def __init__(self, inner: StoredModel, residual: bool, values: bool, seed: int, device: torch.device) -> None:
+        self._inner, self._values, self._seed, self._device = inner, values, seed, device
+        self.checkpoint, self.config, self.architecture = inner.checkpoint, inner.config, inner.architecture
+        self._rotation = Rotation(self.architecture.hidden_size, seed) if residual else None
+        if residual and inner.is_tied:  # the final norm folds into the head, but not into the embedding
+            self.config = inner.config | {"tie_word_embeddings": False}
+            self.architecture = Architecture(self.config, self.checkpoint.name)
+
+    def used_tensors(self) -> set[str]:
+        return self._inner.used_tensors()
+
+    def carried_tensors(self) -> list[str]:
+        return self._inner.carried_tensors()
+
+    def outer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
+        if not self._rotation:
+            return self._inner.outer(skip)
+        weights = _tensors(self._inner.outer())
+        gain = self._take_gain(weights, _FINAL_NORM)
+        if _HEAD not in skip:
+            weights[_HEAD] = weights[_EMBEDDING].clone() if self._inner.is_tied else weights[_HEAD]
+            self._rotate(self._rotation, weights[_HEAD], gain)
+        if _EMBEDDING not in skip:
+            self._rotate(self._rotation, weights[_EMBEDDING])
+        return {name: weight for name, weight in weights.items() if name not in skip}
+
+    def layer(self, index: int) -> dict[str, Weight]:
+        architecture, weights = self.architecture, _tensors(self._inner.layer(index))
+        for site in architecture.sites(index):
+            if site.maker == VALUES and self._values:
+                heads = architecture.config.num_key_value_heads
+                size = len(weights[f"{VALUES}.weight"]) // heads
+                rotation = Rotation(size, self._seed)
+                self._rotate(rotation, weights[f"{VALUES}.weight"].view(heads, size, -1).mT)
+                self._rotate(rotation, weights[f"{site.readers[0]}.weight"].view(-1, size))
+                if (bias := weights.get(f"{VALUES}.bias")) is not None:
+                    self._rotate(rotation, bias.view(heads, size))
+            if site.maker in (ATTENTION_NORM, FEED_FORWARD_NORM) and self._rotation:
+                readers = [f"{module}.weight" for module in site.readers + site.bystanders]
+                readers += [architecture.gate_up] if site.maker == FEED_FORWARD_NORM else []
+                gain = self._take_gain(weights, f"{site.maker}.weight")
+                for name in filter(weights.__contains__, readers):
+                    self._rotate(self._rotation, weights[name], gain)
+        for name, weight in weights.items():
+            if self._rotation and name.removesuffix(".weight").removesuffix(".bias").endswith(_WRITERS):
+                self._rotate(self._rotation, weight[None] if weight.ndim == 1 else weight.mT)
+        return dict(weights)
+
+    def _take_gain(self, weights: dict[str, Tensor], norm: str) -> Tensor:
+        """Only a norm that treats all channels alike commutes with a rotation, so its weight moves to its readers."""
+        offset = self.architecture.family.norm_offset
+        gain = weights[norm].float() + offset
+        weights[norm] = torch.full_like(weights[norm], 1 - offset)
+        return gain.to(self._device)
+
+    def _rotate(self, rotation: Rotation, rows: Tensor, gain: Tensor | float = 1.0) -> None:
+        """rows [..., n, size] in place, a part at a time so that no fp32 copy of the whole exists."""
+        for matrix in rows if rows.ndim == 3 else [rows]:
+            for part in matrix.split(_ROWS_AT_ONCE):
+                part.copy_(rotation(part.to(self._device, torch.float32) * gain))
+
+
+def _tensors(weights: dict[str, Weight]) -> dict[str, Tensor]:
+    """A source has no packed weights."""
+    return {name: weight for name, weight in weights.items() if isinstance(weight, Tensor)}

@@ -1,0 +1,1 @@
+"""From a layer's weights and statistics to its packed weights."""

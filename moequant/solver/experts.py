@@ -1,0 +1,149 @@
+"""Solving a layer's routed experts, as many at once as fit."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moequant.algorithms.awq import relative_rows, similar_columns
+from moequant.algorithms.curvature import take_rows
+from moequant.algorithms.grid import Grid
+from moequant.algorithms.two_sided import RowFeedback
+from moequant.calibration.statistics import ExpertStatistics
+from moequant.devices import solver_elements
+from moequant.packing import PackedWeight
+from moequant.recipe import Recipe
+from moequant.solver.folds import search_scales
+from moequant.solver.rounding import Inputs, round_weight
+
+_BORROWED_TOKENS = 256  # each expert's Hessian gets its layer's, weighted as this many tokens
+_SUPER_PEAK = 50  # times the median expert's largest activation
+_SAFE_PEAK = 65504 / 8  # no scale may raise a neuron's activations past this, or fp16 serving could overflow
+
+
+class ExpertSolver:
+    def __init__(
+        self,
+        gate_up: Tensor,
+        down: Tensor,
+        statistics: ExpertStatistics | None,
+        grid: Grid,
+        recipe: Recipe,
+        device: torch.device,
+    ) -> None:
+        """gate_up is [E, 2I, H] and down is [E, H, I]."""
+        self._gate_up, self._down, self._statistics = gate_up, down, statistics
+        self._grid, self._recipe, self._device = grid, recipe, device
+        self._count, self._hidden_size, self._width = down.shape
+        self._pooled = statistics.pooled_hessian() if statistics else None
+        self._report: dict[str, Any] = {"error": {"gate_up": [], "down": []}}
+
+    def shared_input(self) -> tuple[Tensor, Inputs]:
+        """What the search for the scale on the experts' common input needs: sampled rows, and the pooled inputs."""
+        assert self._statistics and self._pooled is not None
+        squares = relative_rows(self._gate_up, most=max(8, 1024 // self._count)).flatten(0, 1)[None]
+        tokens = self._statistics.routed.ids.numel() // self._count + _BORROWED_TOKENS
+        return squares.to(self._device), Inputs.of(self._pooled, tokens, self._hidden_size, self._recipe)
+
+    def solve(
+        self, input_scales: Tensor | None, outputs: RowFeedback | None
+    ) -> tuple[PackedWeight, PackedWeight, dict[str, Any]]:
+        """The packed gate_up and down, and a report. The experts' inputs are divided by input_scales [1, H]."""
+        gate_ups, downs = [], []
+        common = self._common_neuron_scales()
+        for part in self._parts(slice(0, self._count), max(self._width, self._hidden_size) * self._width // 4):
+            down, inputs = self._prepare_down(part, common)
+            downs.append(self._round("down", down, inputs, outputs))
+            for piece in self._parts(part, max(2 * self._width, self._hidden_size) * self._hidden_size):
+                within = slice(piece.start - part.start, piece.stop - part.start)
+                gate_up = self._prepare_gate_up(piece, inputs, within)
+                gate_up_inputs = self._gate_up_inputs(piece)
+                if input_scales is not None:
+                    gate_up, gate_up_inputs = gate_up.mul_(input_scales), gate_up_inputs.scaled(input_scales)
+                gate_ups.append(self._round("gate_up", gate_up, gate_up_inputs, None))
+        return PackedWeight.cat(gate_ups, 0), PackedWeight.cat(downs, 0), self._report | self._routing_report()
+
+    def _parts(self, experts: slice, elements_each: int) -> list[slice]:
+        step = max(1, solver_elements(self._device) // elements_each)
+        return [slice(start, min(start + step, experts.stop)) for start in range(experts.start, experts.stop, step)]
+
+    def _prepare_down(self, part: slice, common: Tensor | None) -> tuple[Tensor, Inputs]:
+        """The neurons are sorted and scaled for each expert. The result's `Inputs` say how."""
+        down, awq = self._down[part].to(self._device, torch.float32, copy=True), self._recipe.stages.awq
+        if not self._statistics:
+            return down, Inputs()
+        hessian = self._statistics.neurons.mean(part)
+        # Neurons differ from expert to expert, so all that one can borrow is that they count alike.
+        level = hessian.diagonal(dim1=1, dim2=2).mean(1)
+        prior = torch.eye(self._width, device=self._device) * torch.where(level > 0, level, 1)[:, None, None]
+        inputs, peaks = self._inputs(hessian, prior, part), self._statistics.peaks[part]
+        if not awq:
+            return down, inputs
+        if awq.sort_neurons and common is None:
+            order = similar_columns(relative_rows(down, most=self._hidden_size))
+            down, inputs, peaks = (
+                down.gather(2, order[:, None].expand_as(down)),
+                inputs.moved(order),
+                peaks.gather(1, order),
+            )
+        if common is None:
+            scales, exponents = search_scales(relative_rows(down), inputs.importance, self._grid.group_size, awq)
+            self._report.setdefault("awq_exponents", []).extend(exponents)
+        else:
+            scales = common
+        scales = torch.maximum(scales, (peaks / _SAFE_PEAK).clamp(max=1))
+        return down.mul_(scales[:, None]), inputs.scaled(scales)
+
+    def _common_neuron_scales(self) -> Tensor | None:
+        """[1, I], if the recipe wants one scale for all experts."""
+        awq = self._recipe.stages.awq
+        if not awq or awq.per_expert or not self._statistics:
+            return None
+        pooled = sum(self._statistics.neurons.mean(slice(e, e + 1)) for e in range(self._count))
+        assert isinstance(pooled, Tensor)
+        inputs = Inputs.of(pooled, self._statistics.routed.ids.numel(), self._hidden_size, self._recipe)
+        squares = relative_rows(self._down, most=max(8, 1024 // self._count)).flatten(0, 1)[None].to(self._device)
+        return search_scales(squares, inputs.importance, self._grid.group_size, awq)[0]
+
+    def _prepare_gate_up(self, piece: slice, neurons: Inputs, within: slice) -> Tensor:
+        """gate and up, with their rows in the neurons' new order and up divided by their scales."""
+        gate_up = self._gate_up[piece].to(self._device)
+        if neurons.channels is not None:
+            order = neurons.channels[within]
+            gate_up = take_rows(gate_up, torch.cat((order, order + self._width), dim=1))
+        gate_up = gate_up.to(torch.float32, copy=True)
+        if neurons.scales is not None:
+            gate_up[:, self._width :] /= neurons.scales[within, :, None]
+        return gate_up
+
+    def _gate_up_inputs(self, piece: slice) -> Inputs:
+        if not self._statistics or self._pooled is None:
+            return Inputs()
+        return self._inputs(self._statistics.input_hessians(piece), self._pooled, piece)
+
+    def _inputs(self, hessian: Tensor, prior: Tensor, part: slice) -> Inputs:
+        assert self._statistics
+        gptq, tokens = self._recipe.stages.gptq, self._statistics.routed.counts[part]
+        # A recipe with no shrinkage borrows only for an expert that saw nothing.
+        borrowed = _BORROWED_TOKENS if not gptq or gptq.shrinkage else (tokens == 0).long()
+        hessian.lerp_(prior, (borrowed / (tokens + borrowed))[:, None, None])
+        return Inputs.of(hessian, tokens + borrowed, self._hidden_size, self._recipe)
+
+    def _round(self, name: str, weight: Tensor, inputs: Inputs, outputs: RowFeedback | None) -> PackedWeight:
+        packed, errors = round_weight(weight, inputs, outputs, self._grid, self._recipe)
+        first = len(self._report["error"][name])
+        self._report["error"][name] += [round(error, 4) for error in errors.tolist()]
+        for expert, extra in enumerate(inputs.factor.extra_damping.tolist() if inputs.factor else (), first):
+            if extra:
+                self._report.setdefault("extra_damping", []).append({"expert": expert, "matrix": name, "added": extra})
+        return packed
+
+    def _routing_report(self) -> dict[str, Any]:
+        if not self._statistics:
+            return {}
+        tokens, peaks = self._statistics.routed.counts, self._statistics.peaks.amax(1)
+        return {
+            "tokens": tokens.tolist(),
+            "starved": (tokens < min(_BORROWED_TOKENS, self._hidden_size // 4)).nonzero()[:, 0].tolist(),
+            "super": (peaks > _SUPER_PEAK * peaks[tokens > 0].median()).nonzero()[:, 0].tolist(),
+        }

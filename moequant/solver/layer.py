@@ -1,0 +1,100 @@
+"""Solving one decoder layer: fold the scales in, then round the dense matrices and the experts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moequant.algorithms.awq import relative_rows
+from moequant.algorithms.grid import Grid
+from moequant.algorithms.two_sided import RowFeedback
+from moequant.calibration.statistics import LayerStatistics
+from moequant.checkpoint.reader import Weight
+from moequant.models.architecture import Architecture
+from moequant.models.families import FEED_FORWARD_NORM, Site
+from moequant.plan import Plan
+from moequant.solver.experts import ExpertSolver
+from moequant.solver.folds import fold, search_scales
+from moequant.solver.rounding import Inputs, round_weight
+
+
+def quantized_sites(architecture: Architecture, index: int, plan: Plan) -> list[Site]:
+    """The sites that a dense matrix which is to be quantized reads."""
+    return [site for site in architecture.sites(index) if site.readers and plan.dense]
+
+
+@torch.no_grad()
+def solve_layer(
+    architecture: Architecture,
+    index: int,
+    source: Mapping[str, Tensor],
+    statistics: LayerStatistics | None,
+    curvature: Mapping[str, Tensor],
+    plan: Plan,
+    scale_dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[dict[str, Weight], dict[str, Any]]:
+    """The layer's weights as they are to be written, and its entry in the manifest."""
+    recipe, weights, curvature = plan.recipe, dict(source), {name: g.to(device) for name, g in curvature.items()}
+    report: dict[str, Any] = {"index": index}
+    inputs = {
+        site: Inputs.of(statistics.hessians[site], statistics.tokens, architecture.hidden_size, recipe)
+        if statistics
+        else Inputs()
+        for site in quantized_sites(architecture, index, plan)
+    }
+    experts, expert_scales = None, None
+    if index in architecture.moe_layers:
+        grid = Grid(plan.experts.bits, plan.experts.group_size, scale_dtype)
+        stacks = weights[architecture.gate_up], weights[architecture.down]
+        experts = ExpertSolver(*stacks, statistics.experts if statistics else None, grid, recipe, device)
+
+    for site in architecture.sites(index) if recipe.stages.awq else ():
+        assert recipe.stages.awq
+        feeds_experts = experts is not None and site.maker == FEED_FORWARD_NORM
+        if experts and feeds_experts:
+            (squares, judged), group_size = experts.shared_input(), plan.experts.group_size
+        elif site in inputs and site.maker and plan.dense:
+            squares = torch.cat([relative_rows(weights[f"{name}.weight"][None]) for name in site.readers], 1).to(device)
+            judged, group_size = inputs[site], plan.dense.group_size
+        else:
+            continue
+        rows = architecture.maker_rows(index, site).to(device)
+        scales, exponents = search_scales(squares, judged.importance, group_size, recipe.stages.awq, ties=rows)
+        scales = fold(architecture, index, weights, site, scales[0]).to(device)[None]
+        report.setdefault("awq_exponents", {})[site.maker] = exponents[0]
+        if site in inputs:
+            inputs[site] = inputs[site].scaled(scales)
+        if feeds_experts:
+            expert_scales = scales
+        if (outputs := curvature.get(str(site.maker))) is not None:  # its outputs shrank, so their gradients grew
+            by_row = torch.empty(outputs.shape[:2], device=device)
+            by_row.view(-1)[rows] = scales[0]
+            curvature[str(site.maker)] = outputs * by_row[:, :, None] * by_row[:, None, :]
+
+    def feedback(module: str) -> RowFeedback | None:
+        gradients = recipe.stages.gradients
+        return RowFeedback(curvature[module], gradients.damping) if gradients else None
+
+    solved: dict[str, Weight] = {
+        name: weight if weight.dtype == source[name].dtype else weight.to(source[name].dtype)
+        for name, weight in weights.items()
+    }
+    for site, site_inputs in inputs.items():
+        assert plan.dense
+        grid = Grid(plan.dense.bits, plan.dense.group_size, scale_dtype)
+        for module in site.readers:
+            weight = weights[f"{module}.weight"].to(device, torch.float32)[None]
+            packed, error = round_weight(weight, site_inputs, feedback(module), grid, recipe)
+            solved[f"{module}.weight"] = packed[0]
+            report.setdefault("dense_error", {})[module] = round(error.item(), 4)
+    if experts:
+        solved[architecture.gate_up], solved[architecture.down], report["experts"] = experts.solve(
+            expert_scales, feedback(architecture.experts)
+        )
+    if statistics:
+        report["sink_tokens"] = int(statistics.sinks.sum())
+        report["sink_positions"] = statistics.sinks.any(0).nonzero()[:16, 0].tolist()
+        report["peak_activation"] = statistics.peak_activation
+    return solved, report

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Install everything, stock vLLM included, and run the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+if [[ $(uname -sm) == "Linux x86_64" ]]; then
+  scripts/setup_vllm.sh
+  export MOEQUANT_VLLM_PYTHON=$PWD/.venv-vllm/bin/python
+fi
+exec scripts/setup.sh pytest "$@"

@@ -1,0 +1,48 @@
+import pytest
+import yaml
+
+from moequant import MoequantError
+from moequant.recipe import built_in_recipes, load_recipe
+
+
+def load(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+    return load_recipe(tmp_path / "mine.yaml")
+
+
+@pytest.mark.parametrize("name", built_in_recipes())
+def test_a_printed_recipe_and_a_recorded_one_load_again(run_cli, tmp_path, name):
+    recipe = load_recipe(name)
+    assert load(tmp_path, run_cli("recipes", name).stdout) == recipe
+    assert load(tmp_path, yaml.safe_dump(recipe.as_dict())) == recipe
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_recipe_as_people_save_it(tmp_path, encoding):
+    recipe = load(tmp_path, 'group_size: "64"\r\nstages:\r\n  awq:\r\n  gptq: {damping: 1e-2}  # low\r\n', encoding)
+    assert (recipe.group_size, recipe.stages.gptq.damping) == (64, 0.01)
+    assert recipe.stages.awq is not None
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("groupsize: 64", "unknown key `groupsize`; did you mean `group_size`"),
+        ("stages: {gptq: {dampening: 1}}", "`stages.gptq.dampening`; did you mean `stages.gptq.damping`"),
+        ("gptq: {}", "did you mean `stages.gptq`"),
+        ("group_size: 100", "`group_size` must be auto or 128 or 64 or 32, not 100"),
+        ("stages: {gptq: {damping: -1}}", "must be a number from 0"),
+        ("stages: {gptq: {damping: .nan}}", "must be a number"),
+        ("stages: [gptq]", "`stages` must hold lines"),
+        ("stages: {gptq: false}", "`stages.gptq` must hold lines"),
+        ("dense_bits: 4\ndense_bits: 8", "line 2: `dense_bits` is set twice"),
+        ("format: 2", "`format` must be 1"),
+        ("a: [", "not valid YAML"),
+        ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("# nothing", "is empty"),
+        pytest.param("#" * 70_000, "too large", id="huge"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, text, message):
+    with pytest.raises(MoequantError, match=message):
+        load(tmp_path, text)

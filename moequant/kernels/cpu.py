@@ -1,0 +1,187 @@
+"""The processor's backend. Few tokens go through torch's int4 product; many share the cost of expanding the weight."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import compress
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding_bag, pad, silu
+
+from moequant.devices import compute_dtype
+from moequant.kernels import cpu_layout
+from moequant.kernels.cpu_layout import ROW_MULTIPLE, shuffle_columns
+from moequant.packing import PackedWeight
+
+# The int4 product multiplies in FP32 and decodes the weight anew for every four tokens. Beyond this many tokens at
+# 4 bits, and half as many at 8, expanding it once for a dense product is faster.
+DIRECT_TOKENS = 40
+_TILE_WEIGHTS = 1 << 21  # expanded at once, so that they stay in the cache
+_TILE_ROWS = 512  # but no fewer rows than this: each tile reads all the tokens again
+_TOKEN_MULTIPLE = 4  # oneDNN compiles a kernel for each new token count
+_CHUNK_TOKENS = 2048  # bounds the memory of a long prompt, whose every token is answered by several experts
+
+
+class _Matrices(nn.Module):
+    """A stack [E, N, K] in the layout of `cpu_layout`. Its buffers are integers, which no cast of a model touches."""
+
+    def __init__(self, weight: PackedWeight) -> None:
+        super().__init__()
+        _, self.rows, self.columns = weight.shape
+        self.bits, self.width = weight.bits, cpu_layout.product_width() or ROW_MULTIPLE // 2
+        self.group_size = _usable_group_size(weight)
+        self.groups = self.columns // self.group_size
+        self._direct_tokens = DIRECT_TOKENS * 4 // self.bits if cpu_layout.product_width() else 0
+        self._padding = -self.rows % ROW_MULTIPLE
+        if self._padding:
+            weight = PackedWeight(*(pad(x, (0, 0, 0, self._padding)) for x in (weight.words, weight.scales)), self.bits)
+        strips = cpu_layout.to_strips(weight, self.width)
+        scales = weight.scales.repeat_interleave(weight.group_size // self.group_size, -1).mT.contiguous()
+        pairs = cpu_layout.scales_and_zeros(scales, self.bits, self.width)
+        self.register_buffer("strips", strips)
+        self.register_buffer("pairs", pairs.view(torch.int32))
+        if self.bits == 4 and scales.dtype == torch.bfloat16:
+            self._scales = pairs[..., 0].transpose(2, 3)  # [E, groups, nibbles, strips, width]
+        else:
+            self.register_buffer("exact_scales", scales.view(torch.uint8))
+            self._scales = scales.unflatten(2, (8 // self.bits, -1, self.width))
+        # Views, made once: indexing would cost a decoding step as much as a small product does.
+        self._words = cpu_layout.by_position(strips, self.group_size)
+        self._operands = [
+            (matrix.view(-1, self.columns // 2), self.group_size, pair.flatten(1, 3))
+            for matrix, pair in zip(strips, pairs, strict=True)
+        ]
+
+    def direct_tokens(self, dtype: torch.dtype) -> int:
+        """How many tokens `direct` should take.
+
+        The int4 product is fast in bf16 alone. Rounding fp16 inputs and scales to that is lost in the error of 4 bits,
+        but is as large as that of 8.
+        """
+        return self._direct_tokens if dtype == torch.bfloat16 or (dtype == torch.float16 and self.bits == 4) else 0
+
+    def direct(self, inputs: Sequence[Tensor], experts: Sequence[int]) -> Tensor:
+        """Each contiguous bf16 input [T_e, K] times its expert's matrix, joined as [sum of T_e, N]."""
+        product, operands = torch._weight_int4pack_mm_for_cpu, self._operands
+        parts = [product(x, *operands[expert]) for x, expert in zip(inputs, experts, strict=True)]
+        out = cpu_layout.join_nibbles(torch.cat(parts) if len(parts) > 1 else parts[0], self.bits, self.width)
+        return out[:, : self.rows] if self._padding else out
+
+    def shuffled(self, x: Tensor) -> Tensor:
+        """x [T, K] as `expanded` takes it."""
+        return shuffle_columns(x, self.groups).to(compute_dtype(x.dtype, x.device))
+
+    def expanded(self, x: Tensor, expert: int) -> Tensor:
+        """A shuffled x [T, K] times one matrix, which is expanded a tile at a time."""
+        words, scales = self._words[expert], self._scales[expert]
+        nibbles = 8 // self.bits
+        step = max(_TILE_ROWS, _TILE_WEIGHTS // self.columns) // (nibbles * self.width)  # in strips
+        if step >= words.shape[2]:
+            out = x @ cpu_layout.expand(words, scales, self.bits, x.dtype)
+        else:
+            tiles = zip(words.split(step, 2), scales.split(step, 2), strict=True)
+            parts = [x @ cpu_layout.expand(*tile, self.bits, x.dtype) for tile in tiles]
+            out = torch.cat([part.unflatten(1, (nibbles, -1)) for part in parts], 2).flatten(1)
+        return out[:, : self.rows] if self._padding else out
+
+
+class CpuLinear(nn.Module):
+    """x [..., K] times a packed weight [N, K], plus a bias [N]."""
+
+    kernel = "cpu"
+
+    def __init__(self, weight: PackedWeight, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.matrix = _Matrices(weight[None])
+        self.register_buffer("bias", bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._product(x, self.matrix.direct_tokens(x.dtype))
+
+    def every_way(self, x: Tensor) -> Iterator[Tensor]:
+        return (self._product(x, limit) for limit in (self.matrix.direct_tokens(x.dtype), 0))
+
+    def _product(self, x: Tensor, direct_tokens: int) -> Tensor:
+        matrix, bias = self.matrix, self.bias
+        if x.shape[-1] != matrix.columns:
+            raise ValueError(f"A weight of {matrix.columns} columns cannot take an input of shape {list(x.shape)}.")
+        tokens = x.reshape(-1, matrix.columns)
+        if 0 < tokens.shape[0] <= direct_tokens:
+            out = matrix.direct([tokens.bfloat16().contiguous()], [0])
+        else:
+            out = matrix.expanded(matrix.shuffled(tokens), 0)
+        return (out if bias is None else out + bias).to(x.dtype).contiguous().view(*x.shape[:-1], matrix.rows)
+
+
+class CpuExperts(nn.Module):
+    """SwiGLU experts: gate_up is [E, 2I, H] with the gate's rows first, and down is [E, H, I]."""
+
+    kernel = "cpu"
+
+    def __init__(self, gate_up: PackedWeight, down: PackedWeight) -> None:
+        super().__init__()
+        self.down = _Matrices(down)
+        # With their rows shuffled, gate and up give the expanded down its input in the order that it takes.
+        rows = shuffle_columns(torch.arange(gate_up.shape[1], device="cpu").view(2, -1), self.down.groups).flatten()
+        shuffled = (each.index_select(1, rows) for each in (gate_up.words, gate_up.scales))
+        self.gate_up = _Matrices(PackedWeight(next(shuffled), next(shuffled), gate_up.bits))
+
+    def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum [T, H] of each token's experts, from hidden [T, H], ids [T, k] and weights [T, k]."""
+        tokens, top_k = ids.shape
+        direct_tokens = self.down.direct_tokens(hidden.dtype)
+        if tokens == 1 and direct_tokens:
+            answers = self._direct([hidden.bfloat16().contiguous()] * top_k, ids.tolist()[0], [1] * top_k)
+            return torch.mm(weights.float(), answers.float()).to(hidden.dtype)
+        if tokens == 0:
+            return torch.zeros_like(hidden)
+        if tokens <= _CHUNK_TOKENS:
+            return self._grouped(hidden, ids, weights, direct_tokens)
+        chunks = zip(*(each.split(_CHUNK_TOKENS) for each in (hidden, ids, weights)), strict=True)
+        return torch.cat([self.forward(*chunk) for chunk in chunks])
+
+    def every_way(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        return self(hidden, ids, weights), self._grouped(hidden, ids, weights, 0)
+
+    def _grouped(self, hidden: Tensor, ids: Tensor, weights: Tensor, direct_tokens: int) -> Tensor:
+        """Each expert answers all its tokens at once: first the experts that have few, then the busy ones."""
+        load = ids.flatten().bincount()
+        order = (ids + (load > direct_tokens)[ids] * len(load)).flatten().argsort(stable=True)
+        tokens = order // ids.shape[1]  # of each answer
+        counts = load.tolist()
+        answers = hidden.new_empty(len(order), hidden.shape[1], dtype=compute_dtype(hidden.dtype, hidden.device))
+
+        has_few = [0 < count <= direct_tokens for count in counts]
+        few = list(compress(counts, has_few))
+        if start := sum(few):
+            inputs = hidden.index_select(0, tokens[:start]).bfloat16().split_with_sizes(few)
+            answers[:start] = self._direct(inputs, list(compress(range(len(counts)), has_few)), few)
+        if start < len(order):
+            shuffled = self.gate_up.shuffled(hidden)
+            tokens = pad(tokens, (0, _TOKEN_MULTIPLE))
+            for expert, count in enumerate(counts):
+                if count > direct_tokens:
+                    x = shuffled.index_select(0, tokens[start : start + count + -count % _TOKEN_MULTIPLE])
+                    inner = _swiglu(self.gate_up.expanded(x, expert))
+                    answers[start : start + count] = self.down.expanded(inner, expert)[:count]
+                    start += count
+        places = order.argsort().view(ids.shape)
+        out = embedding_bag(places, answers, mode="sum", per_sample_weights=weights.to(answers.dtype))
+        return out.to(hidden.dtype)
+
+    def _direct(self, inputs: Sequence[Tensor], experts: list[int], counts: list[int]) -> Tensor:
+        down = self.down
+        inner = shuffle_columns(_swiglu(self.gate_up.direct(inputs, experts)), down.group_size)
+        return down.direct(inner.split_with_sizes(counts), experts)
+
+
+def _swiglu(gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, 1)
+    return silu(gate).mul_(up)
+
+
+def _usable_group_size(weight: PackedWeight) -> int:
+    """A larger group, or one scale a row, is several groups with the same scale."""
+    if weight.group_size % 32:
+        raise NotImplementedError(f"it needs groups that are a multiple of 32, not {weight.group_size}")
+    return math.gcd(weight.group_size, 128)

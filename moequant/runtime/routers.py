@@ -1,0 +1,87 @@
+"""Routing in FP32: through our kernels where a router follows a `Routing`, and by its own code where it does not."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from moequant.errors import MoequantError
+from moequant.kernels.dispatch import select_experts
+from moequant.kernels.routing import Routing, route
+from moequant.models.assemble import route_in_fp32
+from moequant.runtime.specialize import specialize
+
+_BIAS = "e_score_correction_bias"
+_TRIAL_TOKENS = 64
+
+
+class KernelRouter(nn.Module):
+    routing: Routing
+    is_plain: bool  # Mixtral's rule
+    weight: Tensor
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits [T, E], weights [T, k] and ids [T, k], from hidden [..., H]."""
+        _refuse_gradients(self, (hidden,))
+        logits = linear((hidden if hidden.ndim == 2 else hidden.flatten(0, -2)).float(), self.weight)
+        routing, bias = self.routing, self._buffers.get(_BIAS)
+        if logits.is_cpu and self.is_plain:
+            # Renormalized, a softmax over all experts is one over the chosen, which takes half the operators.
+            best, ids = logits.sort(dim=1, descending=True, stable=True)
+            return logits, best[:, : routing.top_k].softmax(1), ids[:, : routing.top_k]
+        ids, weights = select_experts(logits, routing, bias)
+        return logits, weights, ids
+
+
+def prepare_router(router: Any, top_k: int) -> None:
+    router.float()
+    routing = _apparent_rule(router, top_k)
+    if _follows(router, routing):
+        router.routing, router.is_plain = routing, routing == Routing(top_k)
+        specialize(router, KernelRouter)
+    else:
+        route_in_fp32(router)
+        router.register_forward_pre_hook(_refuse_gradients)
+
+
+def _apparent_rule(router: Any, top_k: int) -> Routing:
+    """Read from the attributes that transformers' routers keep. Only a trial shows whether it is right."""
+    method = getattr(router, "topk_method", None)  # DeepSeek-V2 alone has one, and never renormalizes
+    is_biased = _BIAS in router._buffers
+    is_grouped = is_biased or method == "group_limited_greedy"
+    return Routing(
+        top_k,
+        scoring="sigmoid" if is_biased else "softmax",
+        renormalize=bool(getattr(router, "norm_topk_prob", method is None)),
+        groups=(is_grouped and getattr(router, "num_group", 1)) or 1,
+        groups_kept=(is_grouped and getattr(router, "topk_group", 1)) or 1,
+        group_score="top2" if is_biased else "max",
+        scale=getattr(router, "routed_scaling_factor", 1.0),
+    )
+
+
+def _follows(router: Any, routing: Routing) -> bool:
+    """Whether the router gives what `KernelRouter` would, in the same order, on random tokens."""
+    weight = getattr(router, "weight", None)
+    if not isinstance(weight, Tensor):
+        return False
+    hidden = torch.randn(_TRIAL_TOKENS, weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
+    hidden = hidden.to(weight.device) / weight.norm(dim=1).mean()  # logits of about 1, which no score saturates on
+    logits = linear(hidden, weight)
+    try:
+        own_logits, own_weights, own_ids = router(hidden)
+        ids, weights = route(logits, routing, router._buffers.get(_BIAS))
+        own, ours = (torch.zeros_like(logits).scatter(1, *each) for each in ((own_ids, own_weights), (ids, weights)))
+        return torch.allclose(own_logits, logits, atol=1e-4) and torch.allclose(own, ours, atol=1e-4)
+    except (MoequantError, RuntimeError, TypeError, ValueError):  # it takes or returns something else
+        return False
+
+
+def _refuse_gradients(_router: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """Checked here, since every path to the experts passes a router."""
+    if inputs[0].requires_grad and torch.is_grad_enabled():
+        raise MoequantError(
+            "packed weights pass no gradients: run under torch.no_grad(), or train the model that "
+            "transformers' from_pretrained expands"
+        )

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from moequant import __version__
-from moequant.cli import evaluate, quantize, recipes, verify
+from moequant.cli import bench, evaluate, generate, quantize, recipes, verify
 from moequant.cli.terminal import err, out
 from moequant.errors import MoequantError
 
@@ -16,6 +16,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(quantize.quantize)
 app.command()(verify.verify)
 app.command("eval")(evaluate.evaluate)
+app.command()(bench.bench)
+app.command()(generate.generate)
 app.command()(recipes.recipes)
 
 

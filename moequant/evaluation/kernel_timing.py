@@ -79,7 +79,7 @@ def time_layer(
     generator = torch.Generator(target).manual_seed(0)
     noise = partial(torch.randn, generator=generator, device=target)
     layer = architecture.build(_DTYPE).model.layers[architecture.moe_layers[0]]
-    stock = layer.get_submodule(architecture.experts).to_empty(device=target)
+    stock = layer.get_submodule(architecture.experts).to(_DTYPE).to_empty(device=target)
     ours = prepare_experts(
         *(_randomize(stack, group_size, generator) for stack in (stock.gate_up_proj, stock.down_proj))
     )

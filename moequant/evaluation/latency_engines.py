@@ -119,7 +119,7 @@ def _cache_bytes(config: Any, setup: Setup) -> int:
     return max(1 << 27, 2 * tokens * config.num_hidden_layers * 2 * heads * head_size * 2)
 
 
-ENGINES = {"hf": TransformersEngine, "vllm": VllmEngine}
+ENGINES: dict[str, type[TransformersEngine | VllmEngine]] = {"hf": TransformersEngine, "vllm": VllmEngine}
 
 
 class Session:

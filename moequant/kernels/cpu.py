@@ -34,7 +34,8 @@ class _Matrices(nn.Module):
         self._direct_tokens = DIRECT_TOKENS * 4 // self.bits if cpu_layout.product_width() else 0
         self._padding = -self.rows % ROW_MULTIPLE
         if self._padding:
-            weight = PackedWeight(*(pad(x, (0, 0, 0, self._padding)) for x in (weight.words, weight.scales)), self.bits)
+            rows = 0, 0, 0, self._padding
+            weight = PackedWeight(pad(weight.words, rows), pad(weight.scales, rows), self.bits)
         strips = cpu_layout.to_strips(weight, self.width)
         scales = weight.scales.repeat_interleave(weight.group_size // self.group_size, -1).mT.contiguous()
         pairs = cpu_layout.scales_and_zeros(scales, self.bits, self.width)
@@ -89,6 +90,7 @@ class CpuLinear(nn.Module):
     """x [..., K] times a packed weight [N, K], plus a bias [N]."""
 
     kernel = "cpu"
+    bias: Tensor | None
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -123,8 +125,8 @@ class CpuExperts(nn.Module):
         self.down = _Matrices(down)
         # With their rows shuffled, gate and up give the expanded down its input in the order that it takes.
         rows = shuffle_columns(torch.arange(gate_up.shape[1], device="cpu").view(2, -1), self.down.groups).flatten()
-        shuffled = (each.index_select(1, rows) for each in (gate_up.words, gate_up.scales))
-        self.gate_up = _Matrices(PackedWeight(next(shuffled), next(shuffled), gate_up.bits))
+        words, scales = (each.index_select(1, rows) for each in (gate_up.words, gate_up.scales))
+        self.gate_up = _Matrices(PackedWeight(words, scales, gate_up.bits))
 
     def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum [T, H] of each token's experts, from hidden [T, H], ids [T, k] and weights [T, k]."""

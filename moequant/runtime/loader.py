@@ -18,7 +18,7 @@ from moequant.models.stored import StoredModel
 from moequant.packing import PackedWeight
 from moequant.progress import SILENT, Progress
 from moequant.runtime.cpu_layers import streamline
-from moequant.runtime.packed_model import PackedModel
+from moequant.runtime.packed_model import PackedLanguageModel, PackedModel
 from moequant.runtime.routers import prepare_router
 from moequant.runtime.specialize import specialize
 
@@ -31,7 +31,7 @@ def load(path: str | Path, device: str | torch.device | None = None, *, progress
     stored.used_tensors()  # a missing tensor shows now, not after minutes of loading
     architecture, dtype = stored.architecture, stored.checkpoint.dtype
     model = architecture.build(dtype)
-    model.name_or_path = model.config.name_or_path = str(path)
+    model.name_or_path = model.model.name_or_path = model.config.name_or_path = str(path)
     model.generation_config = _generation_config(stored.checkpoint)
     try:
         fill_buffers(model, device)
@@ -47,7 +47,10 @@ def load(path: str | Path, device: str | torch.device | None = None, *, progress
         raise MoequantError(f"{path} does not fit in the free memory of {device}") from error
     if device.type == "cpu":
         streamline(model)
-    specialize(model, PackedModel)
+    for module in model.modules():
+        module._is_hf_initialized = True  # or `init_weights` would draw the loaded ones anew
+    specialize(model.model, PackedModel)
+    specialize(model, PackedLanguageModel)
     return model.eval().requires_grad_(False)
 
 

@@ -16,10 +16,6 @@ class PackedModel:
     device: torch.device
     name_or_path: str
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        with generating(self) if self.device.type == "cpu" else contextlib.nullcontext():
-            return super().generate(*args, **kwargs)  # type: ignore[misc]
-
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every move and cast ends here. One that asks for what the model has must spare the FP32 routers."""
         result = convert(torch.empty(0, dtype=self.dtype, device=self.device))
@@ -39,3 +35,9 @@ class PackedModel:
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise MoequantError("packed weights cannot be replaced in place; use moequant.load(path)")
+
+
+class PackedLanguageModel(PackedModel):
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        with generating(self) if self.device.type == "cpu" else contextlib.nullcontext():
+            return super().generate(*args, **kwargs)  # type: ignore[misc]

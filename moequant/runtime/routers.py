@@ -9,28 +9,44 @@ from torch.nn.functional import linear
 from moequant.errors import MoequantError
 from moequant.kernels.dispatch import select_experts
 from moequant.kernels.routing import Routing, route
-from moequant.models.assemble import route_in_fp32
 from moequant.runtime.specialize import specialize
 
 _BIAS = "e_score_correction_bias"
 _TRIAL_TOKENS = 64
 
 
-class KernelRouter(nn.Module):
+class Fp32Router(nn.Module):
+    """Runs the router's own code in FP32. Every path to the experts passes here, so gradients are refused here."""
+
+    def forward(self, hidden: Tensor) -> Any:
+        if hidden.requires_grad and torch.is_grad_enabled():
+            raise MoequantError(
+                "packed weights pass no gradients: run under torch.no_grad(), or train the model that "
+                "transformers' from_pretrained expands"
+            )
+        device = "cpu" if hidden.is_cpu else "cuda"
+        if not torch.is_autocast_enabled(device):
+            return self._route(hidden.float())
+        with torch.autocast(device, enabled=False):
+            return self._route(hidden.float())
+
+    def _route(self, hidden: Tensor) -> Any:
+        return super().forward(hidden)
+
+
+class KernelRouter(Fp32Router):
     routing: Routing
     is_plain: bool  # Mixtral's rule
     weight: Tensor
 
-    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _route(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits [T, E], weights [T, k] and ids [T, k], from hidden [..., H]."""
-        _refuse_gradients(self, (hidden,))
-        logits = linear((hidden if hidden.ndim == 2 else hidden.flatten(0, -2)).float(), self.weight)
-        routing, bias = self.routing, self._buffers.get(_BIAS)
+        logits, routing = linear(hidden.flatten(0, -2), self.weight), self.routing
         if logits.is_cpu and self.is_plain:
             # Renormalized, a softmax over all experts is one over the chosen, which takes half the operators.
             best, ids = logits.sort(dim=1, descending=True, stable=True)
             return logits, best[:, : routing.top_k].softmax(1), ids[:, : routing.top_k]
-        ids, weights = select_experts(logits, routing, bias)
+        ids, weights = select_experts(logits, routing, self._buffers.get(_BIAS))
         return logits, weights, ids
 
 
@@ -41,8 +57,7 @@ def prepare_router(router: Any, top_k: int) -> None:
         router.routing, router.is_plain = routing, routing == Routing(top_k)
         specialize(router, KernelRouter)
     else:
-        route_in_fp32(router)
-        router.register_forward_pre_hook(_refuse_gradients)
+        specialize(router, Fp32Router)
 
 
 def _apparent_rule(router: Any, top_k: int) -> Routing:
@@ -76,12 +91,3 @@ def _follows(router: Any, routing: Routing) -> bool:
         return torch.allclose(own_logits, logits, atol=1e-4) and torch.allclose(own, ours, atol=1e-4)
     except (MoequantError, RuntimeError, TypeError, ValueError):  # it takes or returns something else
         return False
-
-
-def _refuse_gradients(_router: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    """Checked here, since every path to the experts passes a router."""
-    if inputs[0].requires_grad and torch.is_grad_enabled():
-        raise MoequantError(
-            "packed weights pass no gradients: run under torch.no_grad(), or train the model that "
-            "transformers' from_pretrained expands"
-        )

@@ -7,7 +7,8 @@ from torch import nn
 
 def specialize(module: nn.Module, methods: type) -> None:
     """Put `methods` before the module's own. transformers finds routers and attention layers by their class."""
-    module.__class__ = _subclass(methods, type(module))
+    original: type = type(module)
+    module.__class__ = _subclass(methods, original)
 
 
 @cache

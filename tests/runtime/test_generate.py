@@ -1,0 +1,55 @@
+"""`moequant generate`."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+import moequant
+from tests.runtime.retyping import retyped
+
+
+def greedy(folder, text, count):
+    """Token ids, by a whole forward pass for each."""
+    model, tokenizer = moequant.load(folder, "cpu"), AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer(text)["input_ids"]
+    for _ in range(count):
+        ids.append(model(torch.tensor([ids])).logits[0, -1].argmax().item())
+    return ids[-count:], tokenizer
+
+
+@pytest.fixture
+def folder(quantized, tmp_path):
+    """In fp32, so that a cached step and a whole pass choose alike."""
+    return retyped(quantized(), tmp_path / "model", "float32")
+
+
+@pytest.mark.parametrize("has_template", [True, False])
+def test_the_reply_is_greedy_whatever_the_model_prefers(run_cli, folder, has_template):
+    preferred = {"do_sample": True, "temperature": 50.0, "repetition_penalty": 0.01, "num_return_sequences": 2}
+    (folder / "generation_config.json").write_text(json.dumps(preferred))
+    if not has_template:
+        (folder / "chat_template.jinja").unlink()
+    ids, tokenizer = greedy(folder, "<user>Why?</s><assistant>" if has_template else "Why?", 10)
+    ended = run_cli("generate", folder, "Why?", "--max-new-tokens", 10, "--device", "cpu")
+    assert ended.returncode == 0
+    assert ended.stdout == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
+    assert "--max-new-tokens after 10 tokens" in ended.stderr
+
+
+def test_the_reply_ends_at_a_stop_token(run_cli, folder):
+    ids, tokenizer = greedy(folder, "<user>Why?</s><assistant>", 3)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, ids[-1]]}))
+    ended = run_cli("generate", folder, "Why?", "--device", "cpu")
+    assert ended.stdout == tokenizer.decode(ids[: ids.index(ids[-1]) + 1]) + "\n"
+    assert "limit" not in ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"), [(" ", "prompt is empty"), ("x" * 600, "reads at most 512")], ids=["empty", "long"]
+)
+def test_a_bad_prompt_gets_one_line(run_cli, quantized, prompt, message):
+    ended = run_cli("generate", quantized(), prompt)
+    assert (ended.returncode, ended.stdout) == (1, "")
+    assert message in ended.stderr and ended.stderr.count("\n") == 1

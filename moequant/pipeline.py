@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from moequant.calibration.stream import CalibrationStream
 from moequant.checkpoint.hub import read_json
 from moequant.checkpoint.output import OutputFolder, require_free
-from moequant.checkpoint.reader import is_finite
 from moequant.errors import MoequantError
 from moequant.evaluation.verification import Verification, verify
 from moequant.job import Job, open_source, prepare_job
@@ -84,7 +82,7 @@ def _quantize_layers(job: Job, folder: OutputFolder, writer: Writer, progress: P
         stream.start(remaining.start, plan.dense is not None, progress)
 
     for index in progress.track(remaining, "Quantizing layers"):
-        weights = _finite(model.layer(index), index)
+        weights = model.source_layer(index)
         statistics = stream.observe(index, weights, quantized_sites(architecture, index, plan)) if stream else None
         curvature = stream.curvature(index) if stream else {}
         solved, report = solve_layer(
@@ -96,10 +94,3 @@ def _quantize_layers(job: Job, folder: OutputFolder, writer: Writer, progress: P
         if stream:
             stream.forget(index)
     return [read_json(report) for report in reports]
-
-
-def _finite(weights: dict[str, Any], index: int) -> dict[str, Tensor]:
-    for name, weight in weights.items():
-        if not is_finite(weight):
-            raise MoequantError(f"{name} in layer {index} of the source holds NaN or infinity")
-    return weights

@@ -85,7 +85,7 @@ class Recipe:
     group_size: int | str = _one_of("auto", *GROUP_SIZES)
     dense_bits: int = _one_of(16, 8, 4)
     scales: str = _one_of("search", "absmax")
-    stages: Stages = _section(Stages, Stages())  # noqa: RUF009
+    stages: Stages = _section(Stages, Stages())
 
     @property
     def needs_data(self) -> bool:

@@ -59,15 +59,17 @@ def factor(hessian: Tensor, order: Tensor, damping: Tensor | float = 0.0) -> Fac
     lower, failures = torch.linalg.cholesky_ex(reverse.mT)  # symmetric, and LAPACK reads columns
     extra = torch.zeros(len(hessian), device=hessian.device)
     for attempt in range(_RETRIES + 1):
-        failed = failures.nonzero()[:, 0]
+        # A pivot that is lost in the rounding of its channel's energy may come out positive, but it is noise.
+        lost = lower.diagonal(dim1=1, dim2=2).square() < 1e-5 * diagonal
+        failed = (lost.any(1) | (failures != 0)).nonzero()[:, 0]
         if not len(failed):
             break
         if attempt == _RETRIES:
             raise FloatingPointError("a Hessian is not finite")
         extra[failed] = 0.01 * 4**attempt
         damped = reverse[failed]
-        diagonal = damped.diagonal(dim1=1, dim2=2)
-        diagonal += extra[failed, None] * (diagonal + diagonal.median(1, keepdim=True).values) + 1e-30
+        energy = damped.diagonal(dim1=1, dim2=2)
+        energy += extra[failed, None] * (energy + energy.median(1, keepdim=True).values) + 1e-30
         lower[failed], failures[failed] = torch.linalg.cholesky_ex(damped)
     roots = lower.diagonal(dim1=1, dim2=2).clone()
     return Factor(order, lower.div_(roots[:, None, :]).flip(1, 2), roots.square().flip(1), extra)

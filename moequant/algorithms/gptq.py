@@ -21,20 +21,15 @@ def round_with_feedback(weight: Tensor, scales: Tensor, inputs: Factor, grid: Gr
     groups = inputs.order // grid.group_size
     scales = scales.mT.contiguous()  # [E, G, N]
     experts = torch.arange(len(weight), device=weight.device)[:, None]
-
-    def solve(start: int, stop: int) -> None:
-        if stop - start <= _LEAF:
-            span = slice(start, stop)
-            steps = scales[experts, groups[:, span]]
-            _round_leaf(targets[:, span], errors[:, span], steps, inputs.feedback[:, span, span], grid)
-            return
-        middle = start + (stop - start + _LEAF) // (2 * _LEAF) * _LEAF
-        solve(start, middle)
-        done, rest = slice(start, middle), slice(middle, stop)
-        targets[:, rest] += inputs.feedback[:, done, rest].mT @ errors[:, done]
-        solve(middle, stop)
-
-    solve(0, weight.shape[-1])
+    for start in range(0, weight.shape[-1], _LEAF):
+        stop = start + _LEAF
+        span = slice(start, stop)
+        steps = scales[experts, groups[:, span]]
+        _round_leaf(targets[:, span], errors[:, span], steps, inputs.feedback[:, span, span], grid)
+        # As in a binary tree: each finished run of 2^n columns passes its error to the next run of that length.
+        width = stop & -stop
+        done, following = slice(stop - width, stop), slice(stop, stop + width)
+        targets[:, following] += inputs.feedback[:, done, following].mT @ errors[:, done]
     return take_rows(targets, inputs.order.argsort(1)).mT
 
 

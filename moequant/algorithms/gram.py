@@ -17,7 +17,7 @@ class Gram:
         """
         self._upper = torch.zeros(experts, size, size, device=device)  # the lower blocks are never computed
         self._weight = torch.zeros(experts, device=device)
-        self._precise = precise
+        self._precise, self._stripe = precise, max(_STRIPE, size // 8)
 
     def add(self, expert: int, rows: Tensor, weights: Tensor | None = None) -> None:
         """rows [n, K], weights [n]."""
@@ -26,7 +26,7 @@ class Gram:
         if weights is not None:
             rows = rows * weights.sqrt().to(rows.dtype)[:, None]
         self._weight[expert] += len(rows) if weights is None else weights.sum()
-        stripe = max(_STRIPE, rows.shape[1] // 8)
+        stripe = self._stripe
         for start in range(0, rows.shape[1], stripe):
             left, right = rows[:, start : start + stripe].T, rows[:, start:]
             total = self._upper[expert, start : start + stripe, start:]
@@ -42,5 +42,8 @@ class Gram:
 
     def mean(self, experts: slice = slice(None)) -> Tensor:
         """[E, K, K]; zero for an expert that had no rows."""
-        upper = self._upper[experts].triu().div_(self._weight[experts, None, None].clamp(min=1e-30))
-        return upper.add_(upper.triu(1).mT)
+        mean = self._upper[experts] / self._weight[experts, None, None].clamp(min=1e-30)
+        for start in range(self._stripe, mean.shape[1], self._stripe):
+            stripe = slice(start - self._stripe, start)
+            mean[:, start:, stripe] = mean[:, stripe, start:].mT
+        return mean

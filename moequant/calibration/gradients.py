@@ -33,7 +33,7 @@ def sweep(model: StreamedModel, ids: Tensor, dense: bool, folder: OutputFolder, 
     hidden = model.embed(ids)
     for index in progress.track(range(depth), "Sweeping up"):
         folder.write_tensors(tape[index], {"hidden": hidden})
-        model.layer(index).advance(hidden)
+        model.layer(index, model.stored.source_layer(index)).advance(hidden)
     gradient = _loss_gradient(model, hidden)
     for index in progress.track(range(depth)[::-1], "Sweeping down"):
         modules = list(architecture.dense_shapes(index)) if dense else []

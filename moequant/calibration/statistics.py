@@ -15,7 +15,7 @@ from moequant.models.families import ATTENTION_NORM, Site
 from moequant.models.streamed import Layer, batches
 
 _SINK_NORM = 20  # times the median residual norm; real sinks reach hundreds or thousands
-_SINK_WEIGHT = 64  # every later token reads a sink's keys and values, so an error there is made many times over
+_SINK_WEIGHT = 128  # every later token reads a sink's keys and values, so an error there is made many times over
 _ENERGY_CAP = 100  # times the median token's; one token of a super expert can otherwise outweigh all the rest
 _POOLED_TOKENS_PER_CHANNEL = 8
 
@@ -101,7 +101,7 @@ class Observer:
         if self._weigh_tokens and site.maker == ATTENTION_NORM:
             sinks = _sinks(hidden)
             sinks[:, 0] = True  # it draws attention even in the layers before its norm grows
-            by_row = torch.where(sinks, min(_SINK_WEIGHT, hidden.shape[1] / 8 + 1), 1.0).to(layer.device)
+            by_row = torch.where(sinks, min(_SINK_WEIGHT, hidden.shape[1] / 4 + 1), 1.0).to(layer.device)
             weights = (by_row[rows].flatten() for rows in batches(hidden, layer.device))
 
         def record(_module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:

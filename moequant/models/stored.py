@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from moequant.checkpoint.reader import Checkpoint, Weight
+from moequant.checkpoint.reader import Checkpoint, Weight, is_finite
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.packing import PackedWeight
@@ -75,6 +75,15 @@ class StoredModel:
                 weights[name] = self._read_fused(names[0], expected.shape)
             else:
                 weights[name] = self._read_stacked(names, expected.shape)
+        return weights
+
+    def source_layer(self, index: int) -> dict[str, Tensor]:
+        """A layer that is to be quantized, whose weights must be plain and finite."""
+        weights = {}
+        for name, weight in self.layer(index).items():
+            if not isinstance(weight, Tensor) or not is_finite(weight):
+                raise MoequantError(f"{name} in layer {index} of the source holds NaN or infinity")
+            weights[name] = weight
         return weights
 
     def used_tensors(self) -> set[str]:

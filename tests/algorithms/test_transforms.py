@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from moequant.algorithms.awq import relative_rows, search_channel_scales
+from moequant.algorithms.gram import Gram
+from moequant.algorithms.grid import Grid, expand, round_to_nearest, search_scales
+from moequant.algorithms.rotation import Rotation
+
+EXPONENTS = [(0, 0), (0.25, 0), (0.5, 0), (1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precise", "tolerance"),
+    [(torch.float32, False, 1e-6), (torch.bfloat16, True, 2e-5), (torch.bfloat16, False, 4e-3)],
+)
+def test_gram_is_the_weighted_mean_of_outer_products(dtype, precise, tolerance):
+    torch.manual_seed(0)
+    rows, weights = torch.randn(300, 600).to(dtype), 4.0 ** torch.randint(-1, 2, (300,))  # exact square roots
+    gram = Gram(2, 600, torch.device("cpu"), precise)
+    gram.add(1, rows[:100], weights[:100])
+    gram.add(1, rows[100:], weights[100:])
+    expected = (rows.double().T * weights) @ rows.double() / weights.sum()
+    assert (gram.mean()[1] - expected).norm() < tolerance * expected.norm()
+    assert not gram.mean()[0].any()
+
+
+def test_awq_scales_each_expert_on_its_own_and_leaves_an_even_one_alone():
+    torch.manual_seed(0)
+    weight, energy = torch.randn(3, 128, 128), torch.ones(3, 128)
+    energy[0, 5], energy[1, 77] = 1e3, 1e3
+    scales, chosen = search_channel_scales(relative_rows(weight), energy, 64, EXPONENTS)
+    assert scales[:2].argmax(1).tolist() == [5, 77]
+    assert chosen[2] == 0
+    assert (scales[2] == 1).all()
+
+    def real_loss(scales):
+        scaled, grid = weight * scales[:, None], Grid(4, 64, torch.float32)
+        steps = search_scales(scaled, None, grid, (1.0,))
+        error = expand(round_to_nearest(scaled, steps, grid), steps) / scales[:, None] - weight
+        return (error.square() * energy[:, None]).sum((1, 2))
+
+    assert (real_loss(scales) / real_loss(torch.ones(3, 128)))[:2].max() < 0.5
+
+
+def test_tied_channels_share_a_scale():
+    torch.manual_seed(0)
+    ties = torch.arange(32).view(2, 16).repeat_interleave(2, 0).flatten()
+    scales, _ = search_channel_scales(
+        relative_rows(torch.randn(1, 64, 64)), torch.randn(1, 64).mul(3).exp(), 32, EXPONENTS, ties
+    )
+    heads = scales.view(4, 16)
+    assert torch.equal(heads[0], heads[1])
+    assert not torch.equal(heads[1], heads[2])
+
+
+@pytest.mark.parametrize("size", [1, 64, 96, 512, 448, 45])
+def test_a_rotation_is_orthogonal_and_spreads_each_channel(size):
+    matrix = Rotation(size, seed=3)(torch.eye(size))
+    torch.testing.assert_close(matrix @ matrix.T, torch.eye(size), atol=1e-5, rtol=0)
+    assert matrix.abs().max() <= (2 / size) ** 0.5 + 1e-6
+
+
+def test_a_seed_always_means_the_same_rotation():
+    """Manifests record the seed alone."""
+    assert (Rotation(4, seed=0)(torch.eye(4)) * 2).tolist() == [
+        [-1, -1, -1, -1],
+        [-1, 1, -1, 1],
+        [1, 1, -1, -1],
+        [1, -1, -1, 1],
+    ]

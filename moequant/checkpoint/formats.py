@@ -11,8 +11,9 @@ from torch import Tensor
 from moequant.errors import MoequantError
 from moequant.packing import PackedWeight
 
-# Engines disagree on the names of the block and the projections, so this names neither.
-EXPERTS_PATTERN = r"re:.*\.experts\.\d+\.\w+$"
+# Engines disagree on the names of the block and the projections, so this takes every spelling. It must take nothing
+# else: transformers' Llama-4 experts have their activation as a module beside the projections.
+EXPERTS_PATTERN = r"re:.*\.experts\.\d+\.(gate_proj|up_proj|down_proj|w1|w2|w3)$"
 
 
 @dataclass(frozen=True)

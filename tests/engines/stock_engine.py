@@ -1,14 +1,16 @@
 """Log-probabilities from a stock engine, in an environment that does not have moequant.
 
-    python -I stock_engine.py vllm|transformers IDS.json RESULTS CHECKPOINT...
+    python -I stock_engine.py vllm|transformers IDS.json RESULTS CHECKPOINT... [--stand-in CHECKPOINT...]
 
 For the n-th checkpoint it writes RESULTS/n.pt, [rows, length - 1, vocabulary], in which entries that the engine did
-not report are NaN, or RESULTS/n.txt with the error.
+not report are NaN, or RESULTS/n.txt with the error. Those after --stand-in run with stand_in.py in vLLM.
 """
 
+import argparse
 import importlib.util
 import json
 import os
+import runpy
 import sys
 import traceback
 from pathlib import Path
@@ -32,11 +34,13 @@ MOST_LOGPROBS = 512
 def from_vllm(path, ids):
     from vllm import LLM, SamplingParams
 
-    vocabulary = json.loads((Path(path) / "config.json").read_text())["vocab_size"]
+    config = json.loads((Path(path) / "config.json").read_text())
+    vocabulary = config.get("text_config", config)["vocab_size"]
     reported, length = min(vocabulary, MOST_LOGPROBS), len(ids[0]) + 16
     engine = LLM(
         path,
         skip_tokenizer_init=True,
+        language_model_only="text_config" in config,
         enforce_eager=True,
         enable_prefix_caching=False,
         max_model_len=length,
@@ -62,25 +66,34 @@ def from_transformers(path, ids):
     return AutoModelForCausalLM.from_pretrained(path)(torch.tensor(ids)).logits[:, :-1].float().log_softmax(-1)
 
 
-def main(engine, ids_file, results, *checkpoints):
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("engine", choices=("vllm", "transformers"))
+    parser.add_argument("ids", type=Path)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("checkpoints", nargs="*")
+    parser.add_argument("--stand-in", nargs="*", default=[])
+    options = parser.parse_args()
     if importlib.util.find_spec("moequant"):
         sys.exit("moequant is installed here, so this would prove nothing")
-    ids = json.loads(Path(ids_file).read_text())
-    if engine == "vllm":
+    ids, forks = json.loads(options.ids.read_text()), options.engine == "vllm"
+    if forks:
         from vllm import LLM  # noqa: F401  (imported once; each checkpoint then gets a fork)
-    for number, path in enumerate(checkpoints):
-        if engine == "vllm" and os.fork():
-            os.wait()
+    for number, path in enumerate(options.checkpoints + options.stand_in):
+        error = options.results / f"{number}.txt"
+        if forks and os.fork():
+            if status := os.waitstatus_to_exitcode(os.wait()[1]):
+                error.write_text(f"vLLM died with status {status}")
             continue
         try:
-            torch.save(
-                {"vllm": from_vllm, "transformers": from_transformers}[engine](path, ids), f"{results}/{number}.pt"
-            )
+            if number >= len(options.checkpoints):
+                runpy.run_path(str(Path(__file__).with_name("stand_in.py")))["install"]()
+            torch.save((from_vllm if forks else from_transformers)(path, ids), error.with_suffix(".pt"))
         except Exception:
-            Path(f"{results}/{number}.txt").write_text(traceback.format_exc())
-        if engine == "vllm":
+            error.write_text(traceback.format_exc())
+        if forks:
             os._exit(0)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

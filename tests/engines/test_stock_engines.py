@@ -1,27 +1,57 @@
-"""Outputs give the right logits in stock vLLM and stock transformers, in an environment without moequant."""
+"""Outputs give the right logits in stock vLLM and stock transformers, in an environment without moequant.
 
+Set MOEQUANT_ALL_ENGINE_CASES=1 to run every family in every setting, which takes several minutes.
+"""
+
+import functools
 import json
 import os
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
 
 import moequant
-from tests.reference import dequantized_copy, distance, stock_logits
-from tests.tiny import FAMILIES, make_tiny, random_ids
+from tests.engines.sources import SOURCES, make_source
+from tests.reference import dequantized_copy, stock_logits
+from tests.tiny import edit_config, edit_tensors, random_ids
 
 IDS = random_ids()
-# name: (family, options of quantize)
-CASES = {
-    **{family: (family, {"dense_bits": 4}) for family in FAMILIES},
-    "granitemoe-default": ("granitemoe", {}),
-    "mixtral-rotated": ("mixtral", {"recipe": "max-quality", "group_size": 64}),
-    "qwen3_moe-gptq": ("qwen3_moe", {"recipe": "per-expert-gptq", "group_size": 32}),
-    "qwen3_moe-int8": ("qwen3_moe", {"recipe": "rtn", "dense_bits": 8}),
-}
-IN_VLLM = ("mixtral", "granitemoe", "qwen3_moe", "granitemoe-default", "mixtral-rotated", "qwen3_moe-gptq")
+PYTHON = os.environ.get("MOEQUANT_VLLM_PYTHON")
+pytestmark = pytest.mark.skipif(not PYTHON, reason="needs the stock engines' environment; scripts/test.sh sets it up")
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    dense_bits: int = 16
+    recipe: str = "rtn"
+    group_size: int | None = None
+    exchanged: bool = False  # two experts of the last layer change places after the run
+
+    def __str__(self):
+        return "-".join(str(value) for value in vars(self).values() if value)
+
+    @property
+    def needs_stand_in(self):
+        return self.family.startswith(("deepseek", "kimi", "glm", "llama4"))
+
+
+EXCHANGED = Case("qwen3_moe", exchanged=True)
+CALIBRATED = (
+    Case("granitemoe", recipe="per-expert-awq"),
+    Case("mixtral", 4, "max-quality", group_size=64),
+    Case("qwen3_moe", 4, "per-expert-gptq", group_size=32),
+)
+EVERY_FAMILY = [Case(family, dense_bits) for family in SOURCES for dense_bits in (16, 4)]
+IN_TRANSFORMERS = [*CALIBRATED, Case("deepseek_v3", 8), *(case for case in EVERY_FAMILY if case.dense_bits == 4)]
+IN_VLLM = [*CALIBRATED, Case("deepseek_v3", 4)]
+if os.environ.get("MOEQUANT_ALL_ENGINE_CASES"):
+    IN_TRANSFORMERS, IN_VLLM = (list(dict.fromkeys(cases + EVERY_FAMILY)) for cases in (IN_TRANSFORMERS, IN_VLLM))
+# transformers has no class for Kimi-K2: it runs the model repository's own code.
+IN_TRANSFORMERS = [case for case in IN_TRANSFORMERS if case.family != "kimi_k2"]
 
 
 def vllm_has_a_kernel():
@@ -29,54 +59,84 @@ def vllm_has_a_kernel():
     return "amx_tile" in processor or ("AuthenticAMD" in processor and "avx512_bf16" in processor)
 
 
+@functools.cache
+def has_torchvision():
+    return subprocess.run([PYTHON, "-I", "-c", "import torchvision"], capture_output=True).returncode == 0
+
+
+def exchange_experts(tensors):
+    for first in [name for name in tensors if ".layers.1." in name and ".experts.0." in name]:
+        second = first.replace(".experts.0.", ".experts.1.")
+        tensors[first], tensors[second] = tensors[second], tensors[first]
+
+
 @pytest.fixture(scope="module")
-def checkpoints(tmp_path_factory):
-    """For each case: its folder, and the log-probabilities of its dequantized weights and of its source."""
-    made = {}
-    for name, (family, options) in CASES.items():
-        folder = tmp_path_factory.mktemp(name)
-        source = make_tiny(folder / "source", family)
-        calibration = {} if options.get("recipe") == "rtn" else {"samples": 8, "seq_len": 64}
-        output = moequant.quantize(source, folder / "w4", **calibration, **options).path
+def prepared(tmp_path_factory):
+    """prepared(case) is its folder, and the log-probabilities of its dequantized weights and of its source."""
+
+    @functools.cache
+    def prepare(case):
+        folder = tmp_path_factory.mktemp(case.family)
+        source = make_source(folder / "source", case.family)
+        options = {key: value for key, value in vars(case).items() if key not in ("family", "exchanged")}
+        output = moequant.quantize(source, folder / "w4", samples=8, seq_len=64, **options).path
         models = dequantized_copy(output, folder / "plain"), source
-        made[name] = output, *(stock_logits(model, IDS)[:, :-1].log_softmax(-1) for model in models)
-    return made
+        for model in models if case.family == "kimi_k2" else ():
+            edit_config(model, lambda config: config.update(model_type="deepseek_v3"))
+        if case.exchanged:
+            edit_tensors(output, exchange_experts)
+        return output, *(stock_logits(model, IDS)[:, :-1].log_softmax(-1) for model in models)
 
-
-def run_stock(engine, names, checkpoints, folder):
-    python = os.environ.get("MOEQUANT_VLLM_PYTHON")
-    if not python:
-        pytest.skip("needs the stock engines' environment; scripts/test.sh sets it up")
-    (folder / "ids.json").write_text(json.dumps(IDS.tolist()))
-    command = [python, "-I", Path(__file__).with_name("stock_engine.py"), engine, folder / "ids.json", folder]
-    run = subprocess.run([*command, *(checkpoints[name][0] for name in names)], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
-    return {name: folder / f"{number}.pt" for number, name in enumerate(names)}
+    return prepare
 
 
 @pytest.fixture(scope="module")
-def transformers_results(checkpoints, tmp_path_factory):
-    return run_stock("transformers", list(CASES), checkpoints, tmp_path_factory.mktemp("transformers"))
+def share_of_error(request, prepared, tmp_path_factory):
+    """share_of_error(engine, case): how far the engine lies from the stored weights, if their source lies at 1."""
+
+    @functools.cache
+    def run(engine):
+        """One start of the engine serves every case that was selected."""
+        tests = [item.callspec.params for item in request.session.items if item.path == request.path]
+        cases = [test["case"] for test in tests if test["engine"] == engine]
+        stand_ins = [case for case in cases if engine == "vllm" and case.needs_stand_in]
+        stock = [case for case in cases if case not in stand_ins]
+        folder = tmp_path_factory.mktemp(engine)
+        (folder / "ids.json").write_text(json.dumps(IDS.tolist()))
+        command = [PYTHON, "-I", Path(__file__).with_name("stock_engine.py"), engine, folder / "ids.json", folder]
+        command += [*(prepared(case)[0] for case in stock), "--stand-in", *(prepared(case)[0] for case in stand_ins)]
+        ended = subprocess.run(command, capture_output=True, text=True)
+        return ended, {case: folder / f"{number}.pt" for number, case in enumerate(stock + stand_ins)}
+
+    def share(engine, case):
+        if engine == "vllm" and not vllm_has_a_kernel():
+            pytest.skip("vLLM has no int4 expert kernel for this processor; it needs AMD with AVX-512, or Intel AMX")
+        if engine == "vllm" and case.family.startswith("qwen3_5") and not has_torchvision():
+            pytest.skip("vLLM imports torchvision for Qwen3.5, and its environment has none")
+        ended, results = run(engine)
+        assert ended.returncode == 0, ended.stderr[-3000:]
+        assert results[case].exists(), results[case].with_suffix(".txt").read_text()
+        _, dequantized, source = prepared(case)
+        return distance_of_most(torch.load(results[case]), dequantized) / distance_of_most(source, dequantized)
+
+    return share
 
 
-@pytest.fixture(scope="module")
-def vllm_results(checkpoints, tmp_path_factory):
-    if not vllm_has_a_kernel():
-        pytest.skip("vLLM has no int4 expert kernel for this processor; it needs AMD with AVX-512, or Intel AMX")
-    return run_stock("vllm", IN_VLLM, checkpoints, tmp_path_factory.mktemp("vllm"))
+def distance_of_most(actual, expected):
+    """What nine tokens in ten stay within. bf16 reroutes a few, and a wrong expert spoils too few to move a median."""
+    return (actual - expected).abs().mean(-1).quantile(0.9).item()
 
 
-def check(result, dequantized, source, share):
-    """The engine lies much nearer to the stored weights than those lie to their source."""
-    assert result.exists(), result.with_suffix(".txt").read_text()
-    assert distance(torch.load(result), dequantized) < share * distance(dequantized, source)
+@pytest.mark.parametrize(
+    ("engine", "case"),
+    [*(("transformers", case) for case in IN_TRANSFORMERS), *(("vllm", case) for case in IN_VLLM)],
+    ids=str,
+)
+def test_an_engine_computes_with_the_stored_weights(engine, case, share_of_error):
+    assert share_of_error(engine, case) < 0.5
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_stock_transformers(name, checkpoints, transformers_results):
-    check(transformers_results[name], *checkpoints[name][1:], share=0.5)
-
-
-@pytest.mark.parametrize("name", IN_VLLM)
-def test_stock_vllm(name, checkpoints, vllm_results):
-    check(vllm_results[name], *checkpoints[name][1:], share=0.5)
+@pytest.mark.parametrize("case", [EXCHANGED], ids=str)
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+def test_two_exchanged_experts_are_told_apart(engine, case, share_of_error):
+    assert share_of_error(engine, case) > 2

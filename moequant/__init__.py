@@ -8,15 +8,17 @@ from moequant.errors import MoequantError
 if TYPE_CHECKING:
     from moequant.evaluation.compare import evaluate
     from moequant.evaluation.verification import verify
+    from moequant.inspection.survey import inspect
     from moequant.pipeline import quantize
     from moequant.runtime.loader import load
 
 __version__ = "0.1.0"
-__all__ = ["MoequantError", "evaluate", "load", "quantize", "verify"]
+__all__ = ["MoequantError", "evaluate", "inspect", "load", "quantize", "verify"]
 
 # Resolved on first use, so that `moequant --help` does not wait for torch.
 _HOMES = {
     "evaluate": "moequant.evaluation.compare",
+    "inspect": "moequant.inspection.survey",
     "load": "moequant.runtime.loader",
     "quantize": "moequant.pipeline",
     "verify": "moequant.evaluation.verification",

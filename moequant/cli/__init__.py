@@ -8,11 +8,12 @@ from typing import Annotated
 import typer
 
 from moequant import __version__
-from moequant.cli import bench, evaluate, generate, quantize, recipes, verify
+from moequant.cli import bench, evaluate, generate, inspect, quantize, recipes, verify
 from moequant.cli.terminal import err, out
 from moequant.errors import MoequantError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(inspect.inspect)
 app.command()(quantize.quantize)
 app.command()(verify.verify)
 app.command("eval")(evaluate.evaluate)

@@ -1,13 +1,14 @@
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 import moequant
-from moequant.cli.options import Data, Device, JsonFile, Model, TrustRemoteCode
+from moequant.cli.options import Data, Device, HtmlFile, JsonFile, Model, TrustRemoteCode
 from moequant.cli.terminal import TerminalProgress, err, print_table, require_writable, write_json
-from moequant.sizes import format_size
+from moequant.errors import MoequantError
+from moequant.report.comparison import comparison_page, comparison_rows, timing_of
+from moequant.report.latency import bench_page
 
 _LIMIT_EXCEEDED = 3  # 1 is bad input, and 2 a bad command line
 
@@ -32,11 +33,20 @@ def evaluate(
     ] = None,
     no_cache: Annotated[bool, Option("--no-cache", help="Neither use nor keep earlier results.")] = False,
     json_file: JsonFile = None,
+    html_file: HtmlFile = None,
+    bench: Annotated[
+        Path | None, Option(metavar="FILE", help="Add to the page the speeds that `bench --json` wrote.")
+    ] = None,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Compare quantized checkpoints with their source. The same command resumes an interrupted run."""
     require_writable(json_file)
+    require_writable(html_file)
+    if bench and not html_file:
+        raise MoequantError("--bench concerns the page; add --html")
+    speeds = _read_bench(bench, [model, *outputs]) if bench else None
+    provenances = _provenances(outputs) if html_file else {}
     result = moequant.evaluate(
         model,
         outputs,
@@ -58,8 +68,10 @@ def evaluate(
         progress=TerminalProgress(),
     )
     models = [result["baseline"], *result["candidates"]]
-    print_table(["", *(each["name"] for each in models)], _rows(models, by_subject))
+    print_table(["", *(each["name"] for each in models)], comparison_rows(models, by_subject))
     write_json(json_file, result)
+    if html_file:
+        comparison_page(result, provenances, speeds, by_subject).write(html_file)
     for message in result["warnings"]:
         err.print(f"warning: {message}")
     for message in result["failures"]:
@@ -68,53 +80,21 @@ def evaluate(
         raise Exit(_LIMIT_EXCEEDED)
 
 
-def _rows(models: list[dict[str, Any]], by_subject: bool) -> Iterator[list[str]]:
-    yield ["Size", *(format_size(each["size"]) for each in models)]
-    for source in models[0]["fidelity"]:
-        yield from _fidelity_rows(source, [each["fidelity"][source] for each in models])
-    for task in models[0]["tasks"]:
-        yield from _task_rows(task, [each["tasks"][task] for each in models], by_subject)
+def _read_bench(path: Path, names: list[str]) -> dict[str, Any]:
+    from moequant.checkpoint.hub import read_json
+
+    bench = read_json(path)
+    try:
+        bench_page(bench).html()  # so that a wrong file shows now, not after the run
+        is_relevant = any(timing_of(name, bench) for name in names)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise MoequantError(f"{path} was not written by `moequant bench MODEL OUT --json`") from error
+    if not is_relevant:
+        raise MoequantError(f"{path} times none of these models; name them as you did for `moequant bench`")
+    return bench
 
 
-def _fidelity_rows(source: str, figures: list[dict[str, Any]]) -> Iterator[list[str]]:
-    candidates = figures[1:]
-    yield [f"{source}, {figures[0]['tokens']:,} tokens"]
-    yield ["  Perplexity", *(f"{each['perplexity']:#.5g}" for each in figures)]
-    yield ["  KL, mean", "", *(f"{each['kl']:.3g}" for each in candidates)]
-    yield ["  KL, 99th percentile", "", *(f"{each['kl_p99']:.3g}" for each in candidates)]
-    yield ["  Same top token", "", *(f"{each['top1_agreement']:.1%}" for each in candidates)]
-    yield ["  Same experts", "", *(_routing(each["routing_agreement"]) for each in candidates)]
+def _provenances(outputs: list[str]) -> dict[str, dict[str, Any]]:
+    from moequant.inspection.provenance import read_provenance
 
-
-def _routing(by_layer: list[float]) -> str:
-    return f"{sum(by_layer) / len(by_layer):.1%} (worst layer {min(by_layer):.1%})" if by_layer else "n/a"
-
-
-def _task_rows(task: str, scores: list[dict[str, Any]], by_subject: bool) -> Iterator[list[str]]:
-    baseline, *candidates = scores
-    shots = f", {baseline['num_fewshot']}-shot" if baseline["num_fewshot"] is not None else ""
-    yield [task + shots + (f", {baseline['questions']:,} questions" if baseline["metric"] else "")]
-    if baseline["metric"]:
-        yield [f"  {_metric_name(baseline['metric'])}", *map(_accuracy, scores)]
-    if all("difference" in each for each in candidates):
-        yield ["  Difference, points (95% interval)", "", *map(_difference, candidates)]
-        yield ["  Answers flipped", "", *("{flipped} ({lost} lost, {gained} gained)".format(**c) for c in candidates)]
-    for key in baseline["metrics"]:
-        if key != baseline["metric"]:
-            values = (each["metrics"].get(key) for each in scores)
-            yield [f"  {_metric_name(key)}", *("n/a" if value is None else f"{value:.4g}" for value in values)]
-    for name in baseline["subtasks"] if by_subject else ():
-        yield [f"    {name}", *(_accuracy(each["subtasks"][name]) for each in scores)]
-
-
-def _metric_name(key: str) -> str:
-    return key.removesuffix(",none").replace(",", ", ")
-
-
-def _accuracy(score: dict[str, Any]) -> str:
-    return "n/a" if score["acc"] is None else f"{'(chance) ' if score['at_chance'] else ''}{score['acc']:.1%}"
-
-
-def _difference(score: dict[str, Any]) -> str:
-    low, high = score["interval"]
-    return f"{100 * score['difference']:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
+    return {name: provenance for name in outputs if (provenance := read_provenance(name))}

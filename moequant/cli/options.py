@@ -13,6 +13,7 @@ Data = Annotated[
 ]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda or cuda:N. Default: the GPU if there is one.")]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the results as JSON.")]
+HtmlFile = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write a self-contained page.")]
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Let the model's repository run its own tokenizer code.")
 ]

@@ -1,0 +1,1 @@
+"""What a model is, what serving it takes, and whether its routing is healthy."""

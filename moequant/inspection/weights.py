@@ -1,0 +1,115 @@
+"""The size of a model's weights as they are, and as `quantize` would write them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from moequant.checkpoint.formats import FORMAT, Scheme
+from moequant.checkpoint.fp8 import is_fp8_config
+from moequant.checkpoint.reader import Checkpoint
+from moequant.footprint import carried_size, language_model_size, packed_size
+from moequant.inspection.structure import Structure
+from moequant.models.architecture import Architecture
+from moequant.models.granite import as_written
+from moequant.models.rotated import Rotated, residual_obstacle
+from moequant.models.stored import StoredModel, disk_name
+from moequant.plan import Plan
+from moequant.recipe import Recipe
+
+ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)\.")
+_MXFP4 = Scheme(4, 32)  # with scales of one byte
+
+
+def has_weights(checkpoint: Checkpoint) -> bool:
+    """Whether they can be looked at without a download."""
+    path = Path(checkpoint.name).expanduser()
+    return path.is_dir() and any(path.glob("*.safetensors"))
+
+
+class Described(StoredModel):
+    """A model that can be quantized. Without its weights, the config says what lies beside the language model."""
+
+    def __init__(self, structure: Structure) -> None:
+        assert structure.architecture
+        self.checkpoint, self.config = structure.checkpoint, structure.checkpoint.config
+        self.architecture = structure.architecture
+        self._extra = {"vision": structure.vision_parameters or 0, "mtp": structure.prediction_parameters}
+        self._itemsize = structure.dtype.itemsize
+
+    def carried_tensors(self) -> list[str]:
+        if has_weights(self.checkpoint):
+            return super().carried_tensors()
+        return [part for part, count in self._extra.items() if count]
+
+    def written_architecture(self, recipe: Recipe) -> Architecture:
+        """Granite is written as Mixtral, and rotating the residual stream unties a tied head."""
+        written, rotate = as_written(self), recipe.stages.rotate
+        if rotate and rotate.residual and not residual_obstacle(self):
+            written = Rotated(written, True, False, rotate.seed, self.architecture.skeleton.device)
+        return written.architecture
+
+    def predicted_size(self, plan: Plan) -> int:
+        is_local = has_weights(self.checkpoint)
+        itemsize = self.checkpoint.dtype.itemsize if is_local else self._itemsize
+        carried = carried_size(self) if is_local else sum(self._extra.values()) * itemsize
+        return language_model_size(self.written_architecture(plan.recipe), plan, itemsize) + carried
+
+
+def current_size(structure: Structure) -> int | None:
+    """Bytes on disk: measured if the weights are here, else worked out from the config."""
+    if has_weights(structure.checkpoint):
+        return structure.checkpoint.tensors.size
+    itemsize = structure.dtype.itemsize
+    if not (sizes := stored_sizes(structure, itemsize)):
+        return None
+    in_layers = 1 if is_fp8_config(structure.checkpoint.quantization) else itemsize
+    extra = (structure.vision_parameters or 0) * itemsize + structure.prediction_parameters * in_layers
+    return sum(sizes.values()) + extra
+
+
+def stored_sizes(structure: Structure, itemsize: int) -> dict[str, int] | None:
+    """Bytes of each tensor of the language model as it is now. None if its quantization's layout is not known."""
+    quantization = structure.checkpoint.quantization
+    sizes = {name: tensor.numel() * itemsize for name, tensor in structure.tensors.items()}
+    matrices = {name: tensor for name, tensor in structure.tensors.items() if _is_layer_matrix(name, tensor)}
+    method = quantization.get("quant_method")
+    if is_fp8_config(quantization):
+        sizes |= {name: tensor.numel() for name, tensor in matrices.items()}
+    elif method == "mxfp4":
+        sizes |= {name: packed_size(matrices[name].shape, _MXFP4, 1) for name in structure.routed & matrices.keys()}
+    elif method in ("awq", "gptq") and isinstance(bits := quantization.get("bits"), int):
+        uniform = Scheme(bits, quantization.get("group_size") or -1)
+        sizes |= {name: packed_size(tensor.shape, uniform, 2 + bits / 8) for name, tensor in matrices.items()}
+    elif method == FORMAT.name and quantization.get("config_groups"):
+        schemes = declared_schemes(structure)
+        sizes |= {name: packed_size(matrices[name].shape, scheme, itemsize) for name, scheme in schemes.items()}
+    elif quantization:
+        return None
+    return sizes or None
+
+
+def declared_schemes(structure: Structure) -> dict[str, Scheme]:
+    """The matrices that a compressed-tensors config packs. As in vLLM, expert 0 speaks for its layer."""
+    architecture, quantization = structure.architecture, structure.checkpoint.quantization
+    if not architecture or quantization.get("quant_method") != FORMAT.name or not quantization.get("config_groups"):
+        return {}
+    schemes = {}
+    for name, tensor in structure.tensors.items():
+        module = name.removesuffix(".weight")
+        if tensor.ndim == 3 and not architecture.refusal:
+            module = f"{disk_name(architecture, name).rpartition('.')[0]}.0.{architecture.family.projections[0]}"
+        if _is_layer_matrix(name, tensor) and (scheme := FORMAT.declared(quantization, module)):
+            schemes[name] = scheme
+    return schemes
+
+
+def quantization_name(quantization: dict[str, Any]) -> str | None:
+    if not quantization:
+        return None
+    return "fp8" if is_fp8_config(quantization) else str(quantization.get("quant_method"))
+
+
+def _is_layer_matrix(name: str, tensor: Tensor) -> bool:
+    return tensor.ndim > 1 and ".layers." in name and not ROUTER.search(name) and not re.search("conv|bias", name)

@@ -1,0 +1,137 @@
+"""The result of `bench` as a page, and the parts of it that a comparison borrows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from moequant.report.curves import Curves, Series
+from moequant.report.page import Block, Page, Remark, Section, Table, counted
+from moequant.sizes import format_size
+
+Case = dict[str, Any]
+_PHASES = (("token", "for each token"), ("first_token", "to the first token"))
+
+
+def bench_page(result: dict[str, Any]) -> Page:
+    if "models" not in result:
+        return _kernel_page(result)
+    baseline, *others = models = result["models"]
+    summary = Table(["", *(model["name"] for model in models)], list(speed_rows(models)))
+    sections = [
+        Section("Summary", [summary]),
+        Section("Latency", list(latency_figures(result))),
+        Section("Every case", [_cases(models)]),
+    ]
+    remarks = [speed_remark(model) for model in others]
+    return Page("bench", baseline["name"], _verdict(baseline, others), remarks, sections)
+
+
+def speed_rows(models: Sequence[dict[str, Any] | None]) -> Iterator[list[str]]:
+    """One column for each model; None for one that was not timed."""
+
+    def row(title: str, cell: Callable[[dict[str, Any]], str]) -> list[str]:
+        return [f"  {title}", *(cell(model) if model else "n/a" for model in models)]
+
+    def memory(key: str) -> Callable[[dict[str, Any]], str]:
+        return lambda model: "n/a" if model[key] is None else format_size(model[key])
+
+    cases = next(filter(None, models))["cases"]
+    widest = max(range(len(cases)), key=lambda number: cases[number]["batch_size"])
+    yield [f"Latency, {_shape(cases[0])}"]
+    yield row("First token", lambda model: f"{model['cases'][0]['first_token_ms']:,.1f} ms")
+    yield row("Each token, median", lambda model: f"{model['cases'][0]['token_ms']['p50']:,.1f} ms")
+    yield [f"Throughput, {_shape(cases[widest])}"]
+    yield row("Tokens a second", lambda model: f"{model['cases'][widest]['tokens_per_second']:,.1f}")
+    yield ["Memory"]
+    yield row("Weights", memory("weight_bytes"))
+    yield row("Peak", memory("peak_bytes"))
+    yield row("Kernel", lambda model: str(model["kernel"]))
+
+
+def speed_remark(model: dict[str, Any]) -> Remark:
+    """Of a model that was timed beside a baseline."""
+    speeds = " and ".join(f"{_span(model, phase)} times as fast {words}" for phase, words in _PHASES)
+    losses = [
+        f"Not faster {words} at {', '.join(f'batch {size} with prompt {length:,}' for size, length in cases)}."
+        for phase, words in _PHASES
+        if (cases := model["not_faster"][phase])
+    ]
+    return Remark(f"{model['name']} is {speeds}.", " ".join(losses), "warning" if losses else "plain")
+
+
+def latency_figures(result: dict[str, Any]) -> Iterator[Block]:
+    models = result["models"]
+    order = "taking turns" if result["interleaved"] else "one after another"
+    yield (
+        f"Measured with {result['backend']} on {result['hardware']}: {result['new_tokens']} new tokens, "
+        f"{counted(result['rounds'], 'round')}, the models {order}."
+    )
+
+    def along(varied: str, fixed: str, value: Callable[[Case], float]) -> list[Series]:
+        return [
+            (model["name"], [(case[varied], value(case)) for case in model["cases"] if case[fixed] == first[fixed]])
+            for model in models
+        ]
+
+    def median(case: Case) -> float:
+        return float(case["token_ms"]["p50"])
+
+    first = models[0]["cases"][0]
+    by_length = (("First token, ms", lambda case: case["first_token_ms"]), ("Each token, median ms", median))
+    for title, value in by_length:
+        series = along("prompt_length", "batch_size", value)
+        yield Curves(f"{title}, at batch {first['batch_size']}", "Prompt tokens", series, log_x=True)
+    by_batch = (("Tokens a second", lambda case: case["tokens_per_second"]), ("Each token, median ms", median))
+    for title, value in by_batch:
+        series = along("batch_size", "prompt_length", value)
+        if len(series[0][1]) > 1:
+            yield Curves(f"{title}, with prompts of {first['prompt_length']:,}", "Batch size", series, log_x=True)
+
+
+def _verdict(baseline: dict[str, Any], others: Sequence[dict[str, Any]]) -> str:
+    if not others:
+        case = baseline["cases"][0]
+        return f"Each token takes {case['token_ms']['p50']:,.1f} ms at {_shape(case)}."
+    timings = len(_PHASES) * sum(len(model["cases"]) for model in others)
+    losses = sum(len(cases) for model in others for cases in model["not_faster"].values())
+    subject = "The candidate is" if len(others) == 1 else "The candidates are"
+    return f"{subject} faster than the baseline in {timings - losses} of {timings} timings."
+
+
+def _cases(models: Sequence[dict[str, Any]]) -> Table:
+    rows = []
+    for cases in zip(*(model["cases"] for model in models), strict=True):
+        rows.append([_shape(cases[0]).capitalize()])
+        for model, case in zip(models, cases, strict=True):
+            figures = case["first_token_ms"], *case["token_ms"].values(), case["tokens_per_second"]
+            rows.append([f"  {model['name']}", *(f"{figure:,.1f}" for figure in figures)])
+    return Table(["", "First token, ms", "Each token, ms: P50", "P95", "P99", "Tokens a second"], rows)
+
+
+def _shape(case: Case) -> str:
+    return f"batch {case['batch_size']} with a prompt of {case['prompt_length']:,}"
+
+
+def _span(model: dict[str, Any], phase: str) -> str:
+    speedups = [case[f"{phase}_speedup"] for case in model["cases"]]
+    return " to ".join(dict.fromkeys(f"{end:.2f}" for end in (min(speedups), max(speedups))))
+
+
+def _kernel_page(result: dict[str, Any]) -> Page:
+    rows, lost = result["rows"], result["not_faster"]
+    lines = {"bf16_us": result["baseline"], "w4_us": result["kernel"], "roofline_us": "roofline, computed"}
+    times: list[Series] = [(name, [(row["tokens"], row[key]) for row in rows]) for key, name in lines.items()]
+    speedups = [(row["tokens"], row["speedup"]) for row in rows]
+    table = Table(
+        ["Tokens", *(f"{name}, µs" for name in lines.values()), "Speedup"],
+        [[*(f"{row[key]:,.0f}" for key in ("tokens", *lines)), f"{row['speedup']:.2f}×"] for row in rows],
+    )
+    layer = "{experts} experts of {hidden} × {inner}, top-{top_k}".format(**result["layer"])
+    blocks: list[Block] = [
+        f"{layer}, with groups of {result['group_size']}. Measured on {result['hardware']}.",
+        table,
+        Curves("Time, µs", "Tokens", times, log_x=True, log_y=True),
+        Curves("Speedup over bf16", "Tokens", [(result["kernel"], speedups)], log_x=True),
+    ]
+    verdict = f"The 4-bit layer is faster than bf16 at {len(rows) - len(lost)} of {counted(len(rows), 'token count')}."
+    remarks = [Remark(f"Not faster at {', '.join(map(str, lost))} tokens.", tone="warning")] if lost else []
+    return Page("bench --kernel", result["model"], verdict, remarks, [Section("One MoE layer", blocks)])

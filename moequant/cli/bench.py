@@ -3,9 +3,10 @@ from typing import Annotated, Any
 import yaml
 from typer import Argument, Option
 
-from moequant.cli.options import Device, JsonFile, Model, TrustRemoteCode
+from moequant.cli.options import Device, HtmlFile, JsonFile, Model, TrustRemoteCode
 from moequant.cli.terminal import TerminalProgress, out, print_table, require_writable, write_json
 from moequant.errors import MoequantError
+from moequant.report.latency import bench_page
 from moequant.sizes import format_size
 
 
@@ -24,11 +25,13 @@ def bench(
     tokens: Annotated[str | None, Option(metavar="A,B", help="With --kernel: the token counts.")] = None,
     group_size: Annotated[int | None, Option(metavar="G", help="With --kernel. Default: the largest.")] = None,
     json_file: JsonFile = None,
+    html_file: HtmlFile = None,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Measure latency, throughput and memory beside the source model."""
     require_writable(json_file)
+    require_writable(html_file)
     model_options = _given(
         batch_sizes=_counts("--batch-sizes", batch_sizes),
         prompt_lengths=_counts("--prompt-lengths", prompt_lengths),
@@ -54,6 +57,8 @@ def bench(
         )
     (_print_layer if kernel else _print_models)(result)
     write_json(json_file, result)
+    if html_file:
+        bench_page(result).write(html_file)
 
 
 def _given(**options: Any) -> dict[str, Any]:

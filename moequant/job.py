@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from moequant.calibration.windows import BUNDLED, HELD_OUT, WindowReader, Windows
-from moequant.checkpoint.formats import FORMAT
 from moequant.checkpoint.manifest import FORMAT_VERSION, library_versions
 from moequant.checkpoint.reader import Checkpoint
 from moequant.devices import choose_device
@@ -46,7 +45,7 @@ class Job:
         return {
             "format_version": FORMAT_VERSION,
             "versions": library_versions(),
-            "format": FORMAT.name,
+            "format": plan.format.name,
             "model_type": self.model.config["model_type"],
             "source": {
                 "name": source.short_name,

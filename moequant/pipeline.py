@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from moequant.calibration.stream import CalibrationStream
+from moequant.checkpoint.formats import FORMAT
 from moequant.checkpoint.hub import read_json
 from moequant.checkpoint.output import OutputFolder, require_free
 from moequant.errors import MoequantError
@@ -39,6 +40,7 @@ def quantize(
     group_size: int | None = None,
     dense_bits: int | None = None,
     tp: int = 1,
+    format: str = FORMAT.name,
     device: str | torch.device | None = None,
     trust_remote_code: bool = False,
     progress: Progress = SILENT,
@@ -52,7 +54,7 @@ def quantize(
     source = open_source(model)
     path = Path(output or f"{source.checkpoint.short_name.rpartition('/')[2]}-w4").expanduser()
     require_free(path)
-    plan = make_plan(source.architecture, settings, tp, samples, seq_len)
+    plan = make_plan(source.architecture, settings, tp, samples, seq_len, format)
     with OutputFolder.claim(path) as folder:
         job = prepare_job(source, plan, Path(recipe).stem, data, device, trust_remote_code, progress)
         writer = Writer(folder, job.model, plan)

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from moequant.checkpoint.formats import Scheme
+from moequant.checkpoint.auto_formats import AutoFormat, Awq
+from moequant.checkpoint.formats import FORMAT, FORMATS, Format, Scheme
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.recipe import GROUP_SIZES, Recipe
@@ -23,11 +24,19 @@ class Plan:
     tp: int
     samples: int
     seq_len: int
+    format: Format
 
 
 def make_plan(
-    architecture: Architecture, recipe: Recipe, tp: int = 1, samples: int | None = None, seq_len: int | None = None
+    architecture: Architecture,
+    recipe: Recipe,
+    tp: int = 1,
+    samples: int | None = None,
+    seq_len: int | None = None,
+    format: str = FORMAT.name,
 ) -> Plan:
+    if format not in FORMATS:
+        raise MoequantError(f"--format must be {' or '.join(FORMATS)}, not {format!r}")
     for flag, value, least in (("--tp", tp, 1), ("--samples", samples, 1), ("--seq-len", seq_len, 2)):
         if value is not None and value < least:
             raise MoequantError(f"{flag} must be at least {least}, not {value}")
@@ -41,7 +50,12 @@ def make_plan(
 
     widths = {architecture.hidden_size, architecture.expert_width / tp}
     experts = Scheme(4, _group_size(recipe, widths, "the experts", tp))
-    return Plan(recipe, experts, _dense_scheme(architecture, recipe, tp), tp, samples, seq_len)
+    dense, layout = _dense_scheme(architecture, recipe, tp), FORMATS[format]
+    if isinstance(layout, AutoFormat):
+        _require_loadable(layout, architecture, dense)
+        if dense:  # these formats have one group size, and the smaller of two divides the larger
+            experts = dense = Scheme(4, min(experts.group_size, dense.group_size))
+    return Plan(recipe, experts, dense, tp, samples, seq_len, layout)
 
 
 def token_budget(architecture: Architecture) -> int:
@@ -61,6 +75,30 @@ def _dense_scheme(architecture: Architecture, recipe: Recipe, tp: int) -> Scheme
         for module, shape in architecture.dense_shapes(index).items()
     }
     return Scheme(recipe.dense_bits, _group_size(recipe, widths, "the dense matrices (--dense-bits)", tp))
+
+
+def _require_loadable(layout: AutoFormat, architecture: Architecture, dense: Scheme | None) -> None:
+    family, flag = architecture.family, f"--format {layout.name}"
+    if isinstance(layout, Awq) and not family.listed:
+        raise MoequantError(
+            f"{flag} must name every module that stays in 16 bits, and what engines call those of {family.name} is "
+            "not known; use gptq or the default format"
+        )
+    if not dense:
+        return
+    if dense.bits != 4:
+        raise MoequantError(f"{flag} has one width for all matrices; use --dense-bits 4 or 16, or the default format")
+    if family.reordered_heads:
+        raise MoequantError(
+            f"vLLM would misread the attention of {family.name} in {flag}; use --dense-bits 16 or the default format"
+        )
+    for index in range(len(architecture.layers)):
+        for module, (rows, _) in architecture.dense_shapes(index).items():
+            if rows % layout.row_multiple:
+                raise MoequantError(
+                    f"{flag} needs a multiple of {layout.row_multiple} rows, and {module} has {rows}; use "
+                    "--dense-bits 16 or the default format"
+                )
 
 
 def _group_size(recipe: Recipe, widths: set[float], what: str, tp: int) -> int:

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from moequant.checkpoint.card import model_card
-from moequant.checkpoint.formats import FORMAT, Targets
 from moequant.checkpoint.manifest import MANIFEST, file_sha256
 from moequant.checkpoint.output import OutputFolder
 from moequant.checkpoint.reader import Weight
+from moequant.checkpoint.schemes import Targets
 from moequant.checkpoint.side_files import side_files
 from moequant.checkpoint.tensor_files import INDEX, TensorFiles
 from moequant.models.stored import StoredModel, disk_name, expert_modules
@@ -31,9 +31,9 @@ class Writer:
         self._shard_count = len(self._architecture.layers) + 1 + len(self._carried_shards)
 
     def write_layer(self, index: int, weights: Mapping[str, Weight]) -> None:
-        tensors = {}
+        tensors: dict[str, Weight] = {}
         for name, weight in self._matrices(weights):
-            parts = FORMAT.encode(weight) if isinstance(weight, PackedWeight) else {"": weight}
+            parts = self._plan.format.encode(weight) if isinstance(weight, PackedWeight) else {"": weight}
             stem = name.removesuffix("weight") if isinstance(weight, PackedWeight) else name
             tensors |= {f"{self._model.prefix}layers.{index}.{stem}{suffix}": part for suffix, part in parts.items()}
         self._write_shard(index, tensors)
@@ -93,11 +93,29 @@ class Writer:
     def _config(self) -> dict[str, Any]:
         config = copy.deepcopy(self._model.config)
         (config.get("text_config") or {}).pop("quantization_config", None)
-        architecture = self._architecture
-        dense = {module for index in range(len(architecture.layers)) for module in architecture.dense_shapes(index)}
+        return config | {"quantization_config": self._plan.format.config(self._targets())}
+
+    def _targets(self) -> Targets:
+        architecture, plan = self._architecture, self._plan
+        layers = range(len(architecture.layers)) if plan.dense else ()
+        dense = {module for index in layers for module in architecture.dense_shapes(index)}
         routers = {architecture.router, disk_name(architecture, f"{architecture.router}.").rstrip(".")}
-        targets = Targets(self._plan.experts, self._plan.dense, sorted(dense), sorted(routers), self._carried_parts())
-        return config | {"quantization_config": FORMAT.config(targets)}
+        matrices = {
+            disk_name(architecture, name).removesuffix(".weight")
+            for layer in architecture.layers
+            for name, weight in layer.named_parameters()
+            if name.endswith(".weight") and weight.ndim > 1
+        }
+        return Targets(
+            plan.experts,
+            plan.dense,
+            expert_modules=[name for e in range(architecture.num_experts) for name in expert_modules(architecture, e)],
+            dense_modules=sorted(dense),
+            plain_modules=sorted(matrices - dense - routers),
+            routers=sorted(routers),
+            moe_layers=architecture.moe_layers,
+            carried_parts=self._carried_parts(),
+        )
 
     def _carried_parts(self) -> list[str]:
         """The sub-models that come through unquantized: "layers.61", "mtp", "visual"."""

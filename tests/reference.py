@@ -17,6 +17,20 @@ def unpack(words, scales, shape):
     return signed * scales.float().repeat_interleave(columns // scales.shape[1], dim=1)
 
 
+def unpack_auto(qweight, qzeros, scales, g_idx):
+    """AutoGPTQ's 4-bit layout, or with no g_idx AutoAWQ's."""
+
+    def nibbles(words, order):
+        return torch.stack([(words >> 4 * place) & 15 for place in order], dim=-1).flatten(-2)
+
+    if g_idx is None:
+        codes, zeros = (nibbles(words, (0, 4, 1, 5, 2, 6, 3, 7)) for words in (qweight, qzeros))
+        g_idx = torch.arange(len(codes)) * len(scales) // len(codes)
+    else:
+        codes, zeros = nibbles(qweight.T, range(8)).T, nibbles(qzeros, range(8)) + 1
+    return ((codes - zeros[g_idx]) * scales[g_idx].float()).T
+
+
 def dequantized_copy(checkpoint, folder):
     """A plain fp32 checkpoint with the weights that a packed one stands for."""
 
@@ -24,6 +38,9 @@ def dequantized_copy(checkpoint, folder):
         for module in [name.removesuffix(".weight_packed") for name in tensors if name.endswith(".weight_packed")]:
             parts = (tensors.pop(f"{module}.weight_{part}") for part in ("packed", "scale", "shape"))
             tensors[f"{module}.weight"] = unpack(*parts)
+        for module in [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]:
+            parts = (tensors.pop(f"{module}.{part}", None) for part in ("qweight", "qzeros", "scales", "g_idx"))
+            tensors[f"{module}.weight"] = unpack_auto(*parts)
         for block in {name.split(".experts.")[0] for name in tensors if ".feed_forward.experts." in name}:
             _fuse_llama4(tensors, f"{block}.experts")
 

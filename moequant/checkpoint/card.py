@@ -8,7 +8,9 @@ from typing import Any
 
 import jinja2
 import yaml
+from transformers import CONFIG_MAPPING
 
+from moequant.checkpoint.formats import FORMATS
 from moequant.checkpoint.manifest import mean_expert_error, starved_experts
 from moequant.sizes import format_size
 
@@ -35,6 +37,8 @@ def model_card(manifest: dict[str, Any], output: Path, source_folder: Path) -> s
         name=name,
         literal_name=json.dumps(name, ensure_ascii=False),
         serve=serve_command(name, manifest["tensor_parallel"]),
+        caveat=FORMATS[manifest["format"]].caveat,
+        has_class=manifest["model_type"] in CONFIG_MAPPING,
         starved=len(starved_experts(manifest)),
         error=mean_expert_error(manifest),
         unsafe_peak=peak if peak > _FP16_HEADROOM else None,

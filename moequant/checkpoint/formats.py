@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moequant.checkpoint.auto_formats import Awq, Gptq
+from moequant.checkpoint.schemes import Scheme, Targets
 from moequant.errors import MoequantError
 from moequant.packing import PackedWeight
 
@@ -16,29 +17,14 @@ from moequant.packing import PackedWeight
 EXPERTS_PATTERN = r"re:.*\.experts\.\d+\.(gate_proj|up_proj|down_proj|w1|w2|w3)$"
 
 
-@dataclass(frozen=True)
-class Scheme:
-    bits: int
-    group_size: int  # other tools write -1 for one scale a row
-
-
-@dataclass(frozen=True)
-class Targets:
-    """What a checkpoint quantizes. Everything else stays as it was."""
-
-    experts: Scheme
-    dense: Scheme | None
-    dense_modules: Sequence[str]  # within a decoder layer: "self_attn.q_proj"
-    routers: Sequence[str]  # within a decoder layer, in every spelling
-    carried_parts: Sequence[str]  # sub-models that may hold modules of the same names: "layers.61", "mtp"
-
-
 class CompressedTensors:
     """Symmetric `pack-quantized`: the only format that stock vLLM and stock transformers both load."""
 
     name = "compressed-tensors"
     marker = "weight_packed"
     suffixes = ("weight_packed", "weight_scale", "weight_shape")
+    half_scales = False  # they are stored in the model's dtype
+    caveat: str | None = None  # where it does not load rightly
 
     def encode(self, weight: PackedWeight) -> dict[str, Tensor]:
         return dict(zip(self.suffixes, (weight.words, weight.scales, torch.tensor(weight.shape)), strict=True))
@@ -60,7 +46,7 @@ class CompressedTensors:
             "ignore": [
                 "lm_head",
                 *(rf"re:.*\.{re.escape(router)}$" for router in targets.routers),
-                *(rf"re:(.*\.)?{re.escape(part)}\." for part in targets.carried_parts),
+                *(f"re:{pattern}" for pattern in targets.carried_patterns),
             ],
         }
 
@@ -101,6 +87,6 @@ class CompressedTensors:
         return {"targets": patterns, "format": "pack-quantized", "input_activations": None, "weights": weights}
 
 
-Format = CompressedTensors
-FORMAT = CompressedTensors()
-FORMATS: dict[str, Format] = {FORMAT.name: FORMAT}
+Format = CompressedTensors | Awq | Gptq
+FORMAT = CompressedTensors()  # the default
+FORMATS: dict[str, Format] = {FORMAT.name: FORMAT, Awq.name: Awq(), Gptq.name: Gptq()}

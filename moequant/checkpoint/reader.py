@@ -112,7 +112,10 @@ class Checkpoint:
         """One weight. FP8 is decoded; a packed matrix, whose width must be given, stays packed."""
         module = name.removesuffix(".weight")
         if self.format and columns and name not in self.tensors and self.parts(name):
-            weight = self.format.decode(lambda suffix: self.tensors[f"{module}.{suffix}"], columns)
+            try:
+                weight = self.format.decode(lambda suffix: self.tensors[f"{module}.{suffix}"], columns)
+            except MoequantError as error:
+                raise MoequantError(f"{module} in {self.name} cannot be read: {error}") from error
             declared = self.format.declared(self.quantization, module)
             stored = Scheme(weight.bits, weight.group_size)
             if declared != stored and not (declared == Scheme(weight.bits, -1) and stored.group_size == columns):
@@ -130,7 +133,7 @@ class Checkpoint:
 
     def _declared_by_name(self, module: str) -> Scheme | None:
         """A target by class is left out: whether a module is a Linear differs between engines."""
-        return self.format and self.format.declared(self.quantization, module, by_class=False)
+        return self.format.declared(self.quantization, module, by_class=False) if self.format else None
 
     def _setting(self, key: str) -> Any:
         """A config value, which a multimodal model may keep under `text_config`."""

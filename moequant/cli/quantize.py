@@ -33,6 +33,9 @@ def quantize(
         int | None, Option(metavar="4|8|16", help="For attention, shared experts and dense layers. Default: 16.")
     ] = None,
     tp: Annotated[int, Option(metavar="N", help="Choose groups that vLLM can split over N GPUs.")] = 1,
+    format: Annotated[
+        str, Option(metavar="NAME", help="compressed-tensors, awq or gptq. Stock transformers loads only the first.")
+    ] = "compressed-tensors",
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
@@ -48,6 +51,7 @@ def quantize(
         group_size=group_size,
         dense_bits=dense_bits,
         tp=tp,
+        format=format,
         device=device,
         trust_remote_code=trust_remote_code,
         progress=TerminalProgress(),
@@ -57,6 +61,7 @@ def quantize(
 
 def _print_summary(model: str, result: "Result") -> None:
     from moequant.checkpoint.card import serve_command
+    from moequant.checkpoint.formats import FORMATS
     from moequant.checkpoint.manifest import mean_expert_error, starved_experts
 
     manifest, output = result.manifest, str(result.path)
@@ -74,6 +79,8 @@ def _print_summary(model: str, result: "Result") -> None:
         out.print(f"  Starved  {len(starved)} experts: {worst}{more}. More --data or --samples may reach them.")
     elif manifest["data"]:
         out.print("  Starved  no experts")
+    if caveat := FORMATS[manifest["format"]].caveat:
+        out.print(f"  Format   {manifest['format']}. {caveat}")
     out.print("Next:")
     out.print(f"  {shlex.join(['moequant', 'eval', model, output])}")
     out.print(f"  {serve_command(output, manifest['tensor_parallel'])}")

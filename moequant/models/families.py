@@ -13,6 +13,7 @@ class Family:
     norm_offset: float = 0.0  # its norms multiply by (offset + weight)
     gated_attention: bool = False  # each channel of attention's output is gated, so values cannot be rotated
     scales_expert_input: bool = False  # the routing weight multiplies an expert's input, not its output
+    reordered_heads: bool = False  # vLLM reorders the rows of q_proj and k_proj as it loads them
     native_type: str | None = None  # the transformers class that runs it, if not its own model_type
     # Its layers are norm, attention, add, norm, experts, add, wired as SITES says. Folds rely on it.
     listed: bool = True
@@ -39,8 +40,8 @@ FAMILIES = {
     "kimi_k2": Family("Kimi-K2", native_type="deepseek_v3"),
     "glm4_moe": Family("GLM-4.5"),
     "olmoe": Family("OLMoE"),
-    "llama4": Family("Llama-4", scales_expert_input=True),
-    "llama4_text": Family("Llama-4", scales_expert_input=True),
+    "llama4": Family("Llama-4", scales_expert_input=True, reordered_heads=True),
+    "llama4_text": Family("Llama-4", scales_expert_input=True, reordered_heads=True),
 }
 
 

@@ -46,7 +46,7 @@ def solve_layer(
     }
     experts, expert_scales = None, None
     if index in architecture.moe_layers:
-        grid = Grid(plan.experts.bits, plan.experts.group_size, scale_dtype)
+        grid = Grid(plan.experts.bits, plan.experts.group_size, scale_dtype, plan.format.half_scales)
         stacks = weights[architecture.gate_up], weights[architecture.down]
         experts = ExpertSolver(*stacks, statistics.experts if statistics else None, grid, recipe, device)
 
@@ -83,7 +83,7 @@ def solve_layer(
     }
     for site, site_inputs in inputs.items():
         assert plan.dense
-        grid = Grid(plan.dense.bits, plan.dense.group_size, scale_dtype)
+        grid = Grid(plan.dense.bits, plan.dense.group_size, scale_dtype, plan.format.half_scales)
         for module in site.readers:
             weight = weights[f"{module}.weight"].to(device, torch.float32)[None]
             packed, error = round_weight(weight, site_inputs, feedback(module), grid, recipe)

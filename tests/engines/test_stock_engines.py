@@ -7,7 +7,7 @@ import functools
 import json
 import os
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -29,6 +29,7 @@ class Case:
     dense_bits: int = 16
     recipe: str = "rtn"
     group_size: int | None = None
+    format: str = "compressed-tensors"
     exchanged: bool = False  # two experts of the last layer change places after the run
 
     def __str__(self):
@@ -36,7 +37,11 @@ class Case:
 
     @property
     def needs_stand_in(self):
-        return self.family.startswith(("deepseek", "kimi", "glm", "llama4"))
+        return self.format == "awq" or self.family.startswith(("deepseek", "kimi", "glm", "llama4"))
+
+    @property
+    def is_refused(self):
+        return self.family.startswith("llama4") and self.dense_bits == 4 and self.format != "compressed-tensors"
 
 
 EXCHANGED = Case("qwen3_moe", exchanged=True)
@@ -47,9 +52,11 @@ CALIBRATED = (
 )
 EVERY_FAMILY = [Case(family, dense_bits) for family in SOURCES for dense_bits in (16, 4)]
 IN_TRANSFORMERS = [*CALIBRATED, Case("deepseek_v3", 8), *(case for case in EVERY_FAMILY if case.dense_bits == 4)]
-IN_VLLM = [*CALIBRATED, Case("deepseek_v3", 4)]
+IN_VLLM = [*CALIBRATED, Case("deepseek_v3", 4), Case("deepseek_v3", 4, format="awq"), Case("qwen3_moe", format="gptq")]
 if os.environ.get("MOEQUANT_ALL_ENGINE_CASES"):
     IN_TRANSFORMERS, IN_VLLM = (list(dict.fromkeys(cases + EVERY_FAMILY)) for cases in (IN_TRANSFORMERS, IN_VLLM))
+    EXPORTS = [replace(case, format=format) for case in EVERY_FAMILY for format in ("awq", "gptq")]
+    IN_VLLM += [case for case in EXPORTS if case not in IN_VLLM and not case.is_refused]
 # transformers has no class for Kimi-K2: it runs the model repository's own code.
 IN_TRANSFORMERS = [case for case in IN_TRANSFORMERS if case.family != "kimi_k2"]
 

@@ -5,7 +5,7 @@ set -euo pipefail
 venv=${1:-$(cd "$(dirname "$0")/.." && pwd)/.venv-oracles}
 if ! cmp -s "$0" "$venv/installed.sh"; then
   "${PYTHON:-python3}" -m venv "$venv"
-  install() { "$venv/bin/pip" install --quiet --no-compile "$@" >&2; }
+  install() { "$venv/bin/pip" install --quiet --no-compile --no-warn-conflicts "$@" >&2; }
   # Neither imports under transformers 5.
   install torch==2.13.0 transformers==4.51.3 peft==0.15.2 'datasets<4' zstandard gekko
   # Without triton, which both ask for, their layers compute in plain torch and so run on a processor.

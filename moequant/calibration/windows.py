@@ -18,7 +18,10 @@ from moequant.errors import MoequantError
 from moequant.models.stored import StoredModel
 
 BUNDLED, HELD_OUT, SELF = "bundled", "held-out", "self"
-_TEXTS = {BUNDLED: Path(__file__).with_name("corpus.jsonl"), HELD_OUT: Path(__file__).with_name("held_out.jsonl")}
+BUNDLED_FILES = {
+    BUNDLED: Path(__file__).with_name("corpus.jsonl"),
+    HELD_OUT: Path(__file__).with_name("held_out.jsonl"),
+}
 _CHARACTERS_PER_TOKEN = 32  # a generous bound, so that a huge text is not tokenized beyond need
 
 
@@ -61,7 +64,7 @@ class WindowReader:
         if source == SELF:
             documents = self_written(self._model, self.tokenizer, self._device, most_rows, length)
         else:
-            documents = read_documents(str(_TEXTS.get(source, source)))
+            documents = read_documents(str(BUNDLED_FILES.get(source, source)))
         window: list[int] = []
         total = 0
         for document in documents:

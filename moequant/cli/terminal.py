@@ -26,7 +26,7 @@ class TerminalProgress(Progress):
         layout = "{desc} {bar:24} {n}/{total}, {elapsed} so far, {remaining} left"
         if err.is_terminal:
             return tqdm(steps, description, bar_format=layout, leave=False)  # type: ignore[no-any-return]
-        return tqdm(steps, description, bar_format=layout, mininterval=15, delay=3, file=_Lines())  # type: ignore[no-any-return]
+        return tqdm(steps, description, bar_format=layout, mininterval=15, miniters=1, delay=3, file=_Lines())  # type: ignore[no-any-return]
 
     def note(self, message: str) -> None:
         err.print(message)

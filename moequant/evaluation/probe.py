@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from moequant.algorithms.rotation import Rotation
+from moequant.calibration.documents import read_documents
 from moequant.calibration.routed import expert_forward
-from moequant.calibration.windows import HELD_OUT, WindowReader, Windows
+from moequant.calibration.windows import BUNDLED_FILES, HELD_OUT, Windows
 from moequant.checkpoint.reader import is_finite
 from moequant.errors import MoequantError
 from moequant.evaluation.fidelity import Fidelity, Trace, compare_traces
@@ -20,6 +21,7 @@ from moequant.models.streamed import Layer, StreamedModel
 from moequant.progress import Progress
 
 _ROWS, _LENGTH = 2, 256
+_OPENING = 300  # characters
 _LOCAL_LENGTH = 64  # of the first row, on which each part is judged alone
 _EXPERT_TOKENS = 16
 # Each limit lies between what 4-bit rounding gives and what a wrong tensor gives.
@@ -42,7 +44,7 @@ def run_probe(
         if not holds:  # a comparison with NaN is false, so NaN fails too
             raise MoequantError(f"{candidate.checkpoint.name} is broken: {fault}")
 
-    windows = _probe_text(source, device, trust_remote_code)
+    windows = _probe_text(source, trust_remote_code)
     models = StreamedModel(source, device), StreamedModel(candidate, device)
     expected, actual = (Trace(model, model.embed(windows.ids), []) for model in models)
     to_candidate = _change_of_basis(expected.hidden, actual.hidden, rotation_seed)
@@ -81,14 +83,16 @@ def run_probe(
     return fidelity
 
 
-def _probe_text(source: StoredModel, device: torch.device, trust_remote_code: bool) -> Windows:
+def _probe_text(source: StoredModel, trust_remote_code: bool) -> Windows:
+    """The openings of held-out documents. Chat templates are left out: models predict their boilerplate erratically."""
     config = source.architecture.config
-    length = min(_LENGTH, getattr(config, "max_position_embeddings", _LENGTH))
-    if source.checkpoint.has_tokenizer:
-        return WindowReader(source, device, trust_remote_code).read(HELD_OUT, _ROWS, length)
-    return Windows(
-        "random", torch.randint(config.vocab_size, (_ROWS, length), generator=torch.Generator().manual_seed(0))
-    )
+    shape = _ROWS, min(_LENGTH, getattr(config, "max_position_embeddings", _LENGTH))
+    if not source.checkpoint.has_tokenizer:
+        return Windows("random", torch.randint(config.vocab_size, shape, generator=torch.Generator().manual_seed(0)))
+    documents = read_documents(str(BUNDLED_FILES[HELD_OUT]))
+    texts = (each.messages[-1]["content"] if each.messages else str(each.text) for each in documents)
+    ids = source.checkpoint.tokenizer(trust_remote_code)("\n\n".join(text[:_OPENING] for text in texts), verbose=False)
+    return Windows(HELD_OUT, torch.tensor(ids["input_ids"][: shape[0] * shape[1]]).view(shape))
 
 
 def _change_of_basis(expected: Tensor, actual: Tensor, seed: int | None) -> Callable[[Tensor], Tensor]:

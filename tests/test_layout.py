@@ -1,0 +1,34 @@
+"""Imports point one way."""
+
+import ast
+from pathlib import Path
+
+import moequant
+
+# A module may import from its own package and from the levels after its own.
+LEVELS = [
+    {"__main__", "__init__"},
+    {"cli"},
+    {"pipeline", "report"},
+    {"evaluation", "inspection", "job", "writer"},
+    {"solver", "runtime", "footprint"},
+    {"calibration", "plan"},
+    {"models"},
+    {"checkpoint"},
+    {"algorithms", "kernels"},
+    {"packing", "recipe", "devices", "progress", "sizes"},
+    {"errors"},
+]
+
+
+def test_imports_point_one_way():
+    level = {name: number for number, names in enumerate(LEVELS) for name in names}
+    root, upward = Path(moequant.__file__).parent, []
+    for path in root.rglob("*.py"):
+        importer = path.relative_to(root).with_suffix("").parts[0]
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("moequant."):
+                imported = node.module.split(".")[1]
+                if imported != importer and level[imported] <= level[importer]:
+                    upward.append(f"{path.relative_to(root)} imports {node.module}")
+    assert not upward

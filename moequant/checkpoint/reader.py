@@ -84,13 +84,15 @@ class Checkpoint:
         return any(self.folder.glob("*token*")) or any(self.folder.glob("vocab.*"))
 
     def tokenizer(self, trust_remote_code: bool = False) -> Any:
-        from transformers import AutoTokenizer
+        from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
         # Without its files, transformers would build an empty tokenizer and say nothing.
         if not self.has_tokenizer:
             raise MoequantError(f"{self.name} has no tokenizer files")
+        # A model type that transformers has no class for cannot pick the tokenizer, and its config may not parse.
+        config = None if self.config.get("model_type") in CONFIG_MAPPING else PreTrainedConfig()
         try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
+            return AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=trust_remote_code)
         except (OSError, ValueError, ImportError) as error:
             needs_trust = "trust_remote_code" in str(error)
             reason = "it runs the repository's own code; allow that with --trust-remote-code" if needs_trust else error

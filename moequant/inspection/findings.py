@@ -1,5 +1,6 @@
 """What the figures mean, in plain words, and what to do about it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 from typing import Any
@@ -37,11 +38,12 @@ def routing_findings(routing: dict[str, Any], top_k: int) -> Iterator[dict[str, 
             "Never prune them, however few tokens they get. Serve in bf16, as fp16 could overflow.",
         )
     worst = max(layers, key=lambda layer: layer["hottest_to_mean"])
-    if worst["hottest_to_mean"] > _HOT:
+    ratio, ceiling = worst["hottest_to_mean"], experts / top_k  # an expert gets each token once at most
+    if ratio > min(_HOT, (1 + ceiling) / 2):
         yield _finding(
             "hot",
-            f"Expert {worst['hottest']} of layer {worst['index']} gets {worst['hottest_to_mean']:.1f} times the "
-            "mean load.",
+            f"Expert {worst['hottest']} of layer {worst['index']} gets {ratio / ceiling:.0%} of the tokens, "
+            f"{ratio:.1f} times the mean load.",
             "On one GPU that costs nothing. Calibrate on more tokens than usual, so that rare experts get enough.",
         )
     if (overflow := fmean(layer["overflow"] for layer in layers)) > _OVERFLOW:
@@ -49,7 +51,7 @@ def routing_findings(routing: dict[str, Any], top_k: int) -> Iterator[dict[str, 
             "overflow",
             f"A capacity factor of {routing['capacity_factor']:g} would drop {overflow:.1%} of the routing choices.",
             "vLLM and transformers drop none. In a system that does, such as many trainers, a factor of "
-            f"{worst['hottest_to_mean']:.1f} keeps them all on this data.",
+            f"{math.ceil(10 * ratio) / 10:g} keeps them all on this data.",
         )
     yield from _imbalance_findings(layers, routing["gpus"])
 

@@ -83,8 +83,8 @@ def stored_sizes(structure: Structure, itemsize: int) -> dict[str, int] | None:
         uniform = Scheme(bits, quantization.get("group_size") or -1)
         sizes |= {name: packed_size(tensor.shape, uniform, 2 + bits / 8) for name, tensor in matrices.items()}
     elif method == FORMAT.name and quantization.get("config_groups"):
-        schemes = declared_schemes(structure)
-        sizes |= {name: packed_size(matrices[name].shape, scheme, itemsize) for name, scheme in schemes.items()}
+        schemes, scale = declared_schemes(structure), 1 if "fp4" in str(quantization.get("format")) else itemsize
+        sizes |= {name: packed_size(matrices[name].shape, scheme, scale) for name, scheme in schemes.items()}
     elif quantization:
         return None
     return sizes or None

@@ -45,8 +45,8 @@ def load_map(title: str, tokens: Mapping[int, Sequence[int]]) -> HeatMap:
 
     means = {layer: sum(counts) / len(counts) for layer, counts in tokens.items()}
     rows = {layer: [cell(count, means[layer]) for count in counts] for layer, counts in tokens.items()}
-    labels = [f"under {_LOAD_EDGES[0]:g}×", *(f"{edge:g}×" for edge in _LOAD_EDGES)]
-    labels[-1] += " the mean and up"
+    labels = [f"under {_LOAD_EDGES[0]:g}×", *(f"≥ {edge:g}×" for edge in _LOAD_EDGES)]
+    labels[-1] += " the mean"
     return HeatMap(title, rows, [Cell("none", "no tokens"), *(Cell(f"load{n}", text) for n, text in enumerate(labels))])
 
 
@@ -62,6 +62,5 @@ def error_map(title: str, errors: Mapping[int, Sequence[float]], edges: Sequence
         layer: [Cell(f"error{bisect.bisect(edges, error)}", f"{error:.4f}") for error in each]
         for layer, each in errors.items()
     }
-    labels = [f"under {edges[0]:.3f}", *(f"{edge:.3f}" for edge in edges)]
-    labels[-1] += " and up"
+    labels = [f"under {edges[0]:.3f}", *(f"≥ {edge:.3f}" for edge in edges)]
     return HeatMap(title, rows, [Cell(f"error{level}", text) for level, text in enumerate(labels)])

@@ -74,7 +74,8 @@ def _facts(result: dict[str, Any]) -> Iterator[list[str]]:
     parameters, size = result["parameters"], result["size"]
     yield ["Family", result["family"]]
     if result["layers"]:
-        with_experts = f", {result['moe_layers']} with experts" if result["moe_layers"] else ""
+        share = "all" if result["moe_layers"] == result["layers"] else result["moe_layers"]
+        with_experts = f", {share} with experts" if share else ""
         yield ["Layers", f"{result['layers']}{with_experts}"]
     if result["is_moe"]:
         routed, top_k = result["experts"] or "?", result["top_k"] or "?"
@@ -89,7 +90,7 @@ def _facts(result: dict[str, Any]) -> Iterator[list[str]]:
             vision = parameters["vision"]
             yield ["Vision tower", f"{format_count(vision)} of those parameters" if vision else "not counted"]
         if parameters["prediction_layers"]:
-            yield ["Prediction layers", f"{format_count(parameters['prediction_layers'])} more parameters"]
+            yield ["Prediction layers", f"{format_count(parameters['prediction_layers'])} more, by the config"]
     if size["current"]:
         basis = "on disk" if size["measured"] else "worked out from the config"
         yield ["Size", f"{format_size(size['current'])} in {result['quantization'] or result['dtype']}, {basis}"]
@@ -120,7 +121,7 @@ def _serving(result: dict[str, Any]) -> Iterator[Block]:
     yield Table(header, [_layout_row(layout) for layout in serving["layouts"]])
     yield (
         "TP is tensor parallel, and EP expert parallel. Of 1, 2, 4, 8 and 16 GPUs, those that work are listed. "
-        f"Fitting means at most {serving['usable_share']:.0%} of {format_size(serving['gpu_memory'])}."
+        f"A total is marked if it fits in {serving['usable_share']:.0%} of {format_size(serving['gpu_memory'])}."
     )
 
 
@@ -136,7 +137,7 @@ def _routing(routing: dict[str, Any]) -> Iterator[Block]:
     layers = routing["layers"]
     dead, outliers = (sum(len(layer[key]) for layer in layers) for key in ("dead", "super"))
     sources = ", ".join(each["source"] for each in routing["data"])
-    yield f"Measured on {routing['tokens']:,} tokens of {sources}: {dead:,} dead and {outliers:,} super experts."
+    yield f"Measured on {routing['tokens']:,} tokens of {sources}. Dead experts: {dead:,}. Super: {outliers:,}."
     rows = []
     for key, title, style, pick in _ROUTING_FIGURES:
         worst, index = pick((layer[key], layer["index"]) for layer in layers)

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-import jinja2
-
 from moequant import __version__
 from moequant.report.curves import Curves
 from moequant.report.heat_maps import HeatMap
@@ -50,6 +48,8 @@ class Page:
     sections: Sequence[Section] = field(default_factory=list)
 
     def html(self) -> str:
+        import jinja2
+
         environment = jinja2.Environment(
             autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
         )

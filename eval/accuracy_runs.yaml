@@ -9,3 +9,20 @@ rtn: {recipe: rtn}
 per-expert-gptq: {recipe: per-expert-gptq}
 per-expert-awq: {recipe: per-expert-awq}
 max-quality: {recipe: max-quality}
+
+# One change each.
+textbook-gptq:
+  recipe: per-expert-gptq
+  changes: {scales: absmax, stages: {gptq: {act_order: false, damping: 0.01, shrinkage: 0, weigh_tokens: false}}}
+textbook-awq:
+  recipe: rtn
+  changes:
+    scales: absmax
+    stages: {awq: {activation_exponent: 0.95, activation_steps: 19, weight_exponent: 0, sort_neurons: false}}
+without-gradients: {recipe: per-expert-awq, changes: {stages: {gradients: null}}}
+one-scale-for-all-experts: {recipe: per-expert-awq, changes: {stages: {gradients: null, awq: {per_expert: false}}}}
+group-32: {recipe: per-expert-gptq, changes: {group_size: 32}}
+dense-8: {recipe: per-expert-gptq, changes: {dense_bits: 8}}
+dense-16: {recipe: per-expert-gptq, changes: {dense_bits: 16}}
+bundled-data: {recipe: per-expert-gptq, data: bundled}
+default-flags: {recipe: per-expert-awq, data: bundled, changes: {dense_bits: 16}}

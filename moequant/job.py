@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from moequant.calibration.windows import BUNDLED, HELD_OUT, WindowReader, Windows
+from moequant.calibration.documents import read_documents
+from moequant.calibration.windows import BUNDLED, HELD_OUT, SELF, WindowReader, Windows
 from moequant.checkpoint.manifest import FORMAT_VERSION, library_versions
 from moequant.checkpoint.reader import Checkpoint
 from moequant.devices import choose_device
@@ -97,8 +98,9 @@ def prepare_job(
     progress: Progress,
 ) -> Job:
     chosen = choose_device(device)
-    source.used_tensors()  # fails if any is missing
     sources = [str(each) for each in ([data] if isinstance(data, str | Path) else data or ())]
+    _check_sources(sources, plan)  # before the weights are downloaded
+    source.used_tensors()  # fails if any is missing
     windows = _calibration_data(WindowReader(source, chosen, trust_remote_code), sources, plan, progress)
     if source.checkpoint.has_tokenizer:
         source.checkpoint.tokenizer(trust_remote_code)  # the final check needs it: fail now, not after the run
@@ -106,13 +108,19 @@ def prepare_job(
     return Job(model, plan, recipe_name, windows, seed, chosen)
 
 
-def _calibration_data(reader: WindowReader, sources: list[str], plan: Plan, progress: Progress) -> list[Windows]:
-    if not plan.recipe.needs_data:
-        if sources:
-            raise MoequantError("this recipe uses no data; drop --data, or choose per-expert-awq or per-expert-gptq")
-        return []
+def _check_sources(sources: list[str], plan: Plan) -> None:
+    if sources and not plan.recipe.needs_data:
+        raise MoequantError("this recipe uses no data; drop --data, or choose per-expert-awq or per-expert-gptq")
     if HELD_OUT in sources:
         raise MoequantError(f"`{HELD_OUT}` is kept for evaluation; calibrate on `{BUNDLED}` or your own text")
+    for source in sources:
+        if source not in (BUNDLED, SELF) and next(read_documents(source), None) is None:
+            raise MoequantError(f"the data source {source} is empty")
+
+
+def _calibration_data(reader: WindowReader, sources: list[str], plan: Plan, progress: Progress) -> list[Windows]:
+    if not plan.recipe.needs_data:
+        return []
     windows = reader.mix(sources or [BUNDLED], plan.samples, plan.seq_len)
     found, wanted = sum(each.ids.numel() for each in windows), plan.samples * plan.seq_len
     if found < wanted:

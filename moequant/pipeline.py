@@ -18,6 +18,7 @@ from moequant.models.streamed import StreamedModel
 from moequant.plan import make_plan
 from moequant.progress import SILENT, Progress
 from moequant.recipe import DEFAULT_RECIPE, load_recipe
+from moequant.resources import require_room
 from moequant.solver.layer import quantized_sites, solve_layer
 from moequant.writer import Writer
 
@@ -59,6 +60,7 @@ def quantize(
         job = prepare_job(source, plan, Path(recipe).stem, data, device, trust_remote_code, progress)
         writer = Writer(folder, job.model, plan)
         folder.bind(job.fingerprint())
+        require_room(job, path)
         progress.note(str(job))
         layers = _quantize_layers(job, folder, writer, progress)
         manifest = writer.finish(job.manifest() | {"layers": layers})

@@ -112,5 +112,5 @@ def _group_size(recipe: Recipe, widths: set[float], what: str, tp: int) -> int:
     shapes += f" at --tp {tp}" if tp > 1 else ""
     if fitting:
         raise MoequantError(f"groups of {recipe.group_size} do not fit {shapes}; use {' or '.join(map(str, fitting))}")
-    advice = "; use a smaller --tp, or serve with --enable-expert-parallel, which needs no --tp" if tp > 1 else ""
+    advice = "; use a smaller --tp (vLLM's --enable-expert-parallel keeps experts whole)" if tp > 1 else ""
     raise MoequantError(f"no group size (32, 64 or 128) fits {shapes}{advice}")

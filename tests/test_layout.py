@@ -10,6 +10,7 @@ LEVELS = [
     {"__main__", "__init__"},
     {"cli"},
     {"pipeline", "report"},
+    {"resources"},
     {"evaluation", "inspection", "job", "writer"},
     {"solver", "runtime", "footprint"},
     {"calibration", "plan"},

@@ -30,6 +30,8 @@ def read_documents(source: str) -> Iterator[Document]:
     path = Path(source).expanduser()
     if path.is_dir():
         raise MoequantError(f"{source} is a folder; give --data a text or JSON Lines file")
+    if path.exists() and not path.is_file():
+        raise MoequantError(f"{source} is a pipe or a device, which cannot be read twice; save it to a file")
     if path.exists():
         rows = _file_rows(path)
     elif re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]*){0,2}", source) and not _names_a_file(path):

@@ -18,6 +18,7 @@ _SINK_NORM = 20  # times the median residual norm; real sinks reach hundreds or 
 _SINK_WEIGHT = 128  # every later token reads a sink's keys and values, so an error there is made many times over
 _ENERGY_CAP = 100  # times the median token's; one token of a super expert can otherwise outweigh all the rest
 _POOLED_TOKENS_PER_CHANNEL = 8
+SUPER_PEAK = 50  # times the median expert's largest activation
 
 
 @dataclass
@@ -27,6 +28,12 @@ class ExpertStatistics:
     neurons: Gram  # of down's inputs
     peaks: Tensor  # [E, I]: the largest magnitude of each neuron
     precise: bool
+
+    @property
+    def super_experts(self) -> list[int]:
+        """Those that make the massive activations of attention sinks."""
+        peaks = self.peaks.amax(1)
+        return (peaks > SUPER_PEAK * peaks[self.routed.counts > 0].median()).nonzero()[:, 0].tolist()
 
     def input_hessians(self, experts: slice) -> Tensor:
         """[experts, H, H], computed now: those of all experts at once could outweigh the layer."""
@@ -115,7 +122,9 @@ class Observer:
         architecture, tokens = self._architecture, hidden.shape[0] * hidden.shape[1]
         if architecture.family.scales_expert_input and architecture.top_k > 1:
             raise MoequantError(f"{architecture.name} is not supported: this family is calibrated at top-1 only")
-        inputs, ids, gates = self._allocate(tokens, architecture.hidden_size), [], []
+        inputs = self._allocate(tokens, architecture.hidden_size)
+        ids: list[Tensor] = []
+        gates: list[Tensor] = []
 
         def record(batch: Tensor, batch_ids: Tensor, batch_gates: Tensor) -> None:
             start = sum(map(len, ids))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 from typing import Any
 
-from moequant.inspection.routing import SUPER_PEAK
+from moequant.calibration.statistics import SUPER_PEAK
 
 _FEW_TOKENS = 20  # for the mean expert; below this, one that is merely rare often gets none
 _HOT = 4.0  # times the mean load

@@ -7,15 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moequant.calibration.statistics import ExpertStatistics, Observer
+from moequant.calibration.statistics import Observer
 from moequant.calibration.windows import Windows
 from moequant.inspection.placement import balanced, imbalance, in_order
 from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
 from moequant.progress import Progress
-
-SUPER_PEAK = 50  # times the median expert's largest activation
 
 
 @torch.no_grad()
@@ -40,7 +38,8 @@ def measure_routing(
         if scores and experts:
             counts = experts.routed.counts.cpu()
             choices = experts.routed.ids.cpu().view(*ids.shape, -1)
-            figures = load_figures(counts, capacity_factor) | scores.figures(counts) | _super_experts(experts)
+            figures = load_figures(counts, capacity_factor) | scores.figures(counts)
+            figures |= {"peaks": experts.peaks.amax(1).tolist(), "super": experts.super_experts}
             layers.append({"index": index} | figures | _parallel_figures(choices, len(counts), gpus))
         del layer, scores, experts  # before the next layer is read
     return {
@@ -98,12 +97,6 @@ class RouterScores:
         self._entropy += torch.special.entr(probabilities).sum().item()
         self._z += logits.logsumexp(-1).square().sum().item()
         self._tokens += len(logits)
-
-
-def _super_experts(experts: ExpertStatistics) -> dict[str, Any]:
-    peaks = experts.peaks.amax(1)  # [E]
-    typical = peaks[experts.routed.counts > 0].median()
-    return {"peaks": peaks.tolist(), "super": (peaks > SUPER_PEAK * typical).nonzero()[:, 0].tolist()}
 
 
 def _parallel_figures(choices: Tensor, experts: int, gpus: int) -> dict[str, Any]:

@@ -32,6 +32,8 @@ class Architecture:
 
         found = [self._find_experts(layer) for layer in self.layers]
         self.moe_layers = [index for index, experts in enumerate(found) if experts]
+        if not self.moe_layers and any("expert" in name.lower() for name, _ in self.skeleton.named_modules()):
+            raise MoequantError(f"{name} ({model_type}) is not supported: its experts are not stacked SwiGLU ones")
         if not self.moe_layers:
             raise MoequantError(
                 f"{name} ({model_type}) is a dense model, with no routed experts; use a tool such as llm-compressor"
@@ -43,7 +45,9 @@ class Architecture:
         self.family = listed or self._unlisted(model_type)
         shape = layer.get_parameter(f"{self.experts}.down_proj").shape
         self.num_experts, self.hidden_size, self.expert_width = shape
-        self.top_k: int = self.config.num_experts_per_tok
+        self.top_k: int = getattr(self.config, "num_experts_per_tok", 0)
+        if not isinstance(self.top_k, int) or not 1 <= self.top_k <= self.num_experts:
+            raise MoequantError(f"{name} is not supported: num_experts_per_tok must be from 1 to {self.num_experts}")
         self.router = self._find_router(layer)
         self.gate_up, self.down = f"{self.experts}.gate_up_proj", f"{self.experts}.down_proj"
 
@@ -54,7 +58,7 @@ class Architecture:
                 model = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=dtype)
                 if self._rescales_input:
                     InputScaledBlock.install(model)
-        except (ValueError, TypeError, KeyError, RuntimeError, ZeroDivisionError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, ZeroDivisionError) as error:
             reason = str(error).splitlines()[0]
             raise MoequantError(f"transformers cannot build {self.name} as a language model: {reason}") from error
         return model.eval().requires_grad_(False)

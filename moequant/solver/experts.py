@@ -17,7 +17,6 @@ from moequant.solver.folds import search_scales
 from moequant.solver.rounding import Inputs, round_weight
 
 _BORROWED_TOKENS = 256  # each expert's Hessian gets its layer's, weighted as this many tokens
-_SUPER_PEAK = 50  # times the median expert's largest activation
 _SAFE_PEAK = 65504 / 8  # no scale may raise a neuron's activations past this, or fp16 serving could overflow
 
 
@@ -51,7 +50,9 @@ class ExpertSolver:
         """The packed gate_up and down, and a report. The experts' inputs are divided by input_scales [1, H]."""
         gate_ups, downs = [], []
         common = self._common_neuron_scales()
-        for part in self._parts(slice(0, self._count), max(self._width, self._hidden_size) * self._width // 4):
+        # Two-sided rounding takes a few rows at a time, so it needs more experts at once to keep its arrays long.
+        down_elements = max(self._width, self._hidden_size) * self._width // (2 if outputs else 1)
+        for part in self._parts(slice(0, self._count), down_elements):
             down, inputs = self._prepare_down(part, common)
             downs.append(self._round("down", down, inputs, outputs))
             for piece in self._parts(part, max(2 * self._width, self._hidden_size) * self._hidden_size):
@@ -141,9 +142,9 @@ class ExpertSolver:
     def _routing_report(self) -> dict[str, Any]:
         if not self._statistics:
             return {}
-        tokens, peaks = self._statistics.routed.counts, self._statistics.peaks.amax(1)
+        tokens = self._statistics.routed.counts
         return {
             "tokens": tokens.tolist(),
             "starved": (tokens < min(_BORROWED_TOKENS, self._hidden_size // 4)).nonzero()[:, 0].tolist(),
-            "super": (peaks > _SUPER_PEAK * peaks[tokens > 0].median()).nonzero()[:, 0].tolist(),
+            "super": self._statistics.super_experts,
         }

@@ -2,12 +2,13 @@ import json
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
-import httpx2
 import huggingface_hub
 import pytest
 from huggingface_hub.errors import RepositoryNotFoundError
 
+from moequant import resources
 from moequant.checkpoint.output import OutputFolder
 from tests.tiny import edit_config, tiny_config
 
@@ -93,7 +94,7 @@ def test_no_such_model(run_cli, tmp_path, monkeypatch):
     assert_refused(run_cli("quantize", "model.gguf"), "GGUF")
 
     def not_found(*_, **__):
-        response = httpx2.Response(404, request=httpx2.Request("GET", "http://localhost"))
+        response = SimpleNamespace(headers={}, request=None)
         raise RepositoryNotFoundError("404 Client Error.\nMore lines.", response=response)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", not_found)
@@ -129,6 +130,15 @@ def test_an_output_that_would_destroy_something(run_cli, source, quantized, tmp_
     for output in ("model", "link", "thesis", "finished", "thesis/draft.txt"):
         assert_refused(run_cli("quantize", model, "-o", tmp_path / output, *SMALL), "give -o a new folder")
     assert snapshot(tmp_path) == before
+
+
+def test_a_job_that_cannot_fit_is_refused_at_once(run_cli, source, tmp_path, monkeypatch):
+    arguments = "quantize", source(), "-o", tmp_path / "w4", *SMALL
+    monkeypatch.setattr(resources, "free_memory", lambda _: 500_000)
+    assert_refused(run_cli(*arguments), "has 500 kB free")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=400_000))
+    assert_refused(run_cli(*arguments), "which has 400 kB free")
+    assert not (tmp_path / "w4").exists()
 
 
 def test_two_runs_on_one_folder(run_cli, source, tmp_path):

@@ -1,5 +1,7 @@
 """Where to compute, in which dtype, and how much at once."""
 
+import os
+
 import psutil
 import torch
 
@@ -28,6 +30,13 @@ def compute_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 def batch_tokens(device: torch.device) -> int:
     """Tokens in one call of a layer: enough to fill a GPU, few enough to stay in a processor's cache."""
     return 1024 if device.type == "cpu" else 16384
+
+
+def limit_kernel_caches() -> None:
+    """Each expert gets another number of tokens in every call. On a processor torch keeps a kernel for each of the
+    last 1,024 shapes, which costs over a gigabyte and saves no time. It reads these at its first 16-bit product."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "64")
 
 
 def free_memory(device: torch.device) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from moequant.checkpoint.reader import Weight
-from moequant.devices import batch_tokens, compute_dtype
+from moequant.devices import batch_tokens, compute_dtype, limit_kernel_caches
 from moequant.models.assemble import fill, fill_buffers, route_in_fp32
 from moequant.models.stored import StoredModel
 
@@ -46,6 +46,7 @@ class StreamedModel:
     """Rows are windows of equal length with no padding, so one row's masks and positions serve them all."""
 
     def __init__(self, stored: StoredModel, device: torch.device, *, fp32_routing: bool = True) -> None:
+        limit_kernel_caches()
         self.stored, self.architecture, self.device = stored, stored.architecture, device
         self.dtype = compute_dtype(stored.checkpoint.dtype, device)
         self._fp32_routing = fp32_routing

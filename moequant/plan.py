@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from moequant.checkpoint.auto_formats import AutoFormat, Awq
+from moequant.checkpoint.auto_formats import AutoFormat, Awq, Gptq
 from moequant.checkpoint.formats import FORMAT, FORMATS, Format, Scheme
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
@@ -83,6 +83,10 @@ def _require_loadable(layout: AutoFormat, architecture: Architecture, dense: Sch
         raise MoequantError(
             f"{flag} must name every module that stays in 16 bits, and what engines call those of {family.name} is "
             "not known; use gptq or the default format"
+        )
+    if isinstance(layout, Gptq) and family.misrouted_in_gptq:
+        raise MoequantError(
+            f"vLLM on a processor would route {family.name} wrongly in {flag}; use awq or the default format"
         )
     if not dense:
         return

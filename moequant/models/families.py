@@ -14,6 +14,7 @@ class Family:
     gated_attention: bool = False  # each channel of attention's output is gated, so values cannot be rotated
     scales_expert_input: bool = False  # the routing weight multiplies an expert's input, not its output
     reordered_heads: bool = False  # vLLM reorders the rows of q_proj and k_proj as it loads them
+    misrouted_in_gptq: bool = False  # in that format vLLM's kernel for AMD processors drops its routing function
     native_type: str | None = None  # the transformers class that runs it, if not its own model_type
     # Its layers are norm, attention, add, norm, experts, add, wired as SITES says. Folds rely on it.
     listed: bool = True
@@ -24,7 +25,9 @@ _MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
 
 FAMILIES = {
     "mixtral": Family("Mixtral", _MIXTRAL_RENAMES, _MIXTRAL_PROJECTIONS),
-    "phimoe": Family("Phi-3.5-MoE", (("mlp.router.", "mlp.gate."), *_MIXTRAL_RENAMES), _MIXTRAL_PROJECTIONS),
+    "phimoe": Family(
+        "Phi-3.5-MoE", (("mlp.router.", "mlp.gate."), *_MIXTRAL_RENAMES), _MIXTRAL_PROJECTIONS, misrouted_in_gptq=True
+    ),
     "granitemoe": Family(
         "GraniteMoE",
         renames=(("router.weight", "router.layer.weight"),),

@@ -141,6 +141,7 @@ def test_experts_and_dense_matrices_share_one_group_size(format):
         ("mixtral", "gguf", 16, {}, "must be compressed-tensors or awq or gptq"),
         ("mixtral", "awq", 8, {}, "one width"),
         ("llama4_text", "gptq", 4, {}, "would misread the attention of Llama-4"),
+        ("phimoe", "gptq", 16, {}, "would route Phi-3.5-MoE wrongly"),
         ("deepseek_v3", "gptq", 4, {"qk_rope_head_dim": 16}, "kv_a_proj_with_mqa has 144"),
         ("minimax_m2", "awq", 16, {"num_local_experts": 4}, "use gptq or the default"),
     ],

@@ -1,6 +1,6 @@
 """Outputs give the right logits in stock vLLM and stock transformers, in an environment without moequant.
 
-Set MOEQUANT_ALL_ENGINE_CASES=1 to run every family in every setting, which takes several minutes.
+Set MOEQUANT_ALL_ENGINE_CASES=1 to run every family in every setting, which takes about seven minutes of one core.
 """
 
 import functools
@@ -41,7 +41,9 @@ class Case:
 
     @property
     def is_refused(self):
-        return self.family.startswith("llama4") and self.dense_bits == 4 and self.format != "compressed-tensors"
+        if self.family.startswith("llama4"):
+            return self.dense_bits == 4 and self.format != "compressed-tensors"
+        return (self.family, self.format) == ("phimoe", "gptq")
 
 
 EXCHANGED = Case("qwen3_moe", exchanged=True)

@@ -10,7 +10,7 @@ import torch
 from moequant.calibration.documents import read_documents
 from moequant.calibration.windows import BUNDLED, HELD_OUT, SELF, WindowReader, Windows
 from moequant.checkpoint.manifest import FORMAT_VERSION, library_versions
-from moequant.checkpoint.reader import Checkpoint
+from moequant.checkpoint.reader import Checkpoint, is_finite
 from moequant.devices import choose_device
 from moequant.errors import MoequantError
 from moequant.models.granite import as_written
@@ -101,6 +101,9 @@ def prepare_job(
     sources = [str(each) for each in ([data] if isinstance(data, str | Path) else data or ())]
     _check_sources(sources, plan)  # before the weights are downloaded
     source.used_tensors()  # fails if any is missing
+    for name, weight in source.outer().items():
+        if not is_finite(weight):
+            raise MoequantError(f"{name} of the source holds NaN or infinity")
     windows = _calibration_data(WindowReader(source, chosen, trust_remote_code), sources, plan, progress)
     if source.checkpoint.has_tokenizer:
         source.checkpoint.tokenizer(trust_remote_code)  # the final check needs it: fail now, not after the run

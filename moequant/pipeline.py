@@ -11,8 +11,9 @@ from moequant.calibration.stream import CalibrationStream
 from moequant.checkpoint.formats import FORMAT
 from moequant.checkpoint.hub import read_json
 from moequant.checkpoint.output import OutputFolder, require_free
+from moequant.checkpoint.reader import Checkpoint
 from moequant.errors import MoequantError
-from moequant.evaluation.verification import Verification, verify
+from moequant.evaluation.verification import Verification, verify_checkpoint
 from moequant.job import Job, open_source, prepare_job
 from moequant.models.streamed import StreamedModel
 from moequant.plan import make_plan
@@ -54,6 +55,8 @@ def quantize(
     settings = load_recipe(recipe).overridden(group_size=group_size, dense_bits=dense_bits)
     source = open_source(model)
     path = Path(output or f"{source.checkpoint.short_name.rpartition('/')[2]}-w4").expanduser()
+    if ".." in path.parts:  # "new/../model" does not exist yet, but would be the model once "new" was made
+        path = path.resolve()
     require_free(path)
     plan = make_plan(source.architecture, settings, tp, samples, seq_len, format)
     with OutputFolder.claim(path) as folder:
@@ -62,13 +65,18 @@ def quantize(
         folder.bind(job.fingerprint())
         require_room(job, path)
         progress.note(str(job))
+        if writer.left_behind:
+            progress.note(f"Not part of the model, so not copied: {', '.join(writer.left_behind[:12])}.")
         layers = _quantize_layers(job, folder, writer, progress)
         manifest = writer.finish(job.manifest() | {"layers": layers})
+        written = Checkpoint(path, folder.staged_config)
         try:
-            verification = verify(path, model, device=device, trust_remote_code=trust_remote_code, progress=progress)
-        except MoequantError:
-            (path / "config.json").replace(folder.work / "rejected-config.json")  # so that no engine loads it
-            raise
+            verification = verify_checkpoint(written, source.checkpoint, job.device, trust_remote_code, progress)
+        except MoequantError as error:
+            raise MoequantError(
+                f"{error}. It is left without its config, so that no engine loads it. Delete it, and try "
+                f"{DEFAULT_RECIPE} with --dense-bits 16, --group-size 32 or broader --data"
+            ) from error
     return Result(path, manifest, verification)
 
 

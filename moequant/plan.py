@@ -7,13 +7,13 @@ from moequant.checkpoint.auto_formats import AutoFormat, Awq, Gptq
 from moequant.checkpoint.formats import FORMAT, FORMATS, Format, Scheme
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
+from moequant.models.families import STREAM_WRITERS
 from moequant.recipe import GROUP_SIZES, Recipe
 
 DEFAULT_SEQ_LEN = 512
 _TOKENS_PER_CHANNEL = 8  # for the average expert; below this its Hessian is mostly noise
 _TOKEN_RANGE = (8_192, 1_048_576)  # the default budget stays within this
 _TOKEN_LIMIT = 1 << 26
-_ROW_PARALLEL = ("o_proj", "out_proj", "down_proj")  # tensor parallelism splits these along their groups
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ def make_plan(
 
     widths = {architecture.hidden_size, architecture.expert_width / tp}
     experts = Scheme(4, _group_size(recipe, widths, "the experts", tp))
+    if (heads := architecture.config.num_attention_heads) % tp:
+        raise MoequantError(f"--tp {tp} does not divide the model's {heads} attention heads")
     dense, layout = _dense_scheme(architecture, recipe, tp), FORMATS[format]
     if isinstance(layout, AutoFormat):
         _require_loadable(layout, architecture, dense)
@@ -70,7 +72,7 @@ def _dense_scheme(architecture: Architecture, recipe: Recipe, tp: int) -> Scheme
     if not architecture.family.listed:
         raise MoequantError(f"only the experts of {architecture.family.name} can be quantized; use --dense-bits 16")
     widths = {
-        shape[1] / (tp if module.endswith(_ROW_PARALLEL) else 1)
+        shape[1] / (tp if module.endswith(STREAM_WRITERS) else 1)  # those are split along their groups
         for index in range(len(architecture.layers))
         for module, shape in architecture.dense_shapes(index).items()
     }

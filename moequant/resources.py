@@ -43,8 +43,6 @@ def disk_needed(job: Job) -> int:
 def least_memory(job: Job) -> int:
     """A floor, so that no job that could run is refused: the largest layer, and the Hessians held with it."""
     architecture = job.model.architecture
-    if not job.data and job.device.type != "cpu":
-        return 0  # plain rounding puts a few experts at a time on the device
     layer = max(sum(math.prod(weight.shape) for weight in each.parameters()) for each in architecture.layers)
     width = architecture.expert_width
     hessians = architecture.num_experts * width**2 + _HESSIAN_COPIES * max(width, architecture.hidden_size) ** 2

@@ -25,7 +25,7 @@ class Writer:
     def __init__(self, folder: OutputFolder, model: StoredModel, plan: Plan) -> None:
         self._folder, self._model, self._plan = folder, model, plan
         self._architecture = model.architecture
-        self._side_files = side_files(model.checkpoint)
+        self._side_files, self.left_behind = side_files(model.checkpoint)
         self._carried = model.carried_tensors()
         self._carried_shards = list(self._split_carried())
         self._shard_count = len(self._architecture.layers) + 1 + len(self._carried_shards)
@@ -39,7 +39,10 @@ class Writer:
         self._write_shard(index, tensors)
 
     def finish(self, manifest: dict[str, Any]) -> dict[str, Any]:
-        """Write all that is not a layer. Returns the manifest, completed with the files' size and hashes."""
+        """Write all that is not a layer. Returns the manifest, completed with the files' size and hashes.
+
+        The config waits in the work folder, as `staged_config`, until the output has passed its check.
+        """
         folder, model, first = self._folder, self._model, len(self._architecture.layers)
         self._write_shard(first, {model.outer_names[name]: weight for name, weight in model.outer().items()})
         for number, names in enumerate(self._carried_shards, first + 1):
@@ -54,10 +57,11 @@ class Writer:
             "weight_map": {name: entry.file for name, entry in written.entries.items()},
         }
         folder.write_json(folder.path / INDEX, index)
-        manifest = manifest | {"size": written.size, "sha256": {s: file_sha256(folder.path / s) for s in shards}}
+        hashed = shards + [name for name in self._side_files if not name.endswith(".md")]
+        manifest = manifest | {"size": written.size, "sha256": {s: file_sha256(folder.path / s) for s in hashed}}
         folder.write_json(folder.path / MANIFEST, manifest, indent=None)
         folder.write_text(folder.path / "README.md", model_card(manifest, folder.path, model.checkpoint.folder))
-        folder.write_json(folder.path / "config.json", self._config())
+        folder.write_json(folder.staged_config, self._config())
         return manifest
 
     def _matrices(self, weights: Mapping[str, Weight]) -> Iterator[tuple[str, Weight]]:

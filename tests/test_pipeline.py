@@ -1,11 +1,13 @@
 """Whole runs, read back by code that is not ours."""
 
+import gc
 import json
 import math
 import shutil
 import signal
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ import moequant
 from moequant import MoequantError, pipeline
 from moequant.calibration import stream
 from moequant.checkpoint import output
+from moequant.models.streamed import StreamedModel
 from tests.reference import dequantized_copy, distance, stock_logits, unpack
 from tests.tiny import FAMILIES, edit_config, edit_tensors, make_tiny, random_ids, read_tensors
 
@@ -104,6 +107,9 @@ def test_what_is_not_quantized_comes_through_byte_for_byte(source, tmp_path):
     edit_tensors(model, lambda tensors: tensors.update(extras | {name: tensors[name].float() * 1.001 for name in wide}))
     edit_config(model, lambda config: config.update(some_new_key={"a": [1, None]}))
     (model / "LICENSE").write_text("terms")
+    private = ("train.jsonl", "hf_token.txt", "optimizer.safetensors", "adapter_config.json")
+    for name in private:
+        (model / name).write_text("not for publishing")
     (model / "README.md").write_text("---\nlicense: mit\n---\nThe source.")
     (model / "code").mkdir()
     (model / "code" / "modeling.py").write_text("raise SystemExit")
@@ -124,6 +130,7 @@ def test_what_is_not_quantized_comes_through_byte_for_byte(source, tmp_path):
     for name in ("LICENSE", "code/modeling.py", "tokenizer.json", "chat_template.jinja"):
         assert (folder / name).read_bytes() == (model / name).read_bytes()
     assert not any(path.is_symlink() or path.name.startswith(".") for path in folder.rglob("*"))
+    assert not any((folder / name).exists() for name in private)
     assert "license: mit" in (folder / "README.md").read_text()
     assert str(tmp_path) not in (folder / "README.md").read_text() + (folder / "moequant.json").read_text()
     with pytest.warns(UserWarning, match="not rotated: other parts use the stream"):
@@ -244,6 +251,35 @@ def test_a_source_with_nan_is_refused(source, tmp_path):
         with pytest.raises(MoequantError, match=r"layer 0 of the source holds NaN"):
             run(model, tmp_path / "w4", recipe)
         assert not (tmp_path / "w4").exists()
+
+
+def test_a_tied_head_that_is_stored_too_must_equal_the_embedding(source, tmp_path):
+    model = shutil.copytree(source("granitemoe"), tmp_path / "model")
+    edit_tensors(model, lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"]}))
+    assert "lm_head.weight" not in read_tensors(run(model, tmp_path / "w4", "rtn").path)
+    edit_tensors(model, lambda tensors: tensors["lm_head.weight"][3].add_(1))
+    with pytest.raises(MoequantError, match="stores a head that differs"):
+        run(model, tmp_path / "other", "rtn")
+
+
+def test_no_layer_outlives_its_turn(source, tmp_path, monkeypatch):
+    """Without the garbage collector, which a GPU's memory running out does not wake."""
+    alive, most, build = weakref.WeakSet(), [], StreamedModel.layer
+
+    def counted(self, *arguments):
+        most.append(len(alive))
+        layer = build(self, *arguments)
+        alive.add(layer.module.mlp.experts.down_proj.untyped_storage())
+        return layer
+
+    monkeypatch.setattr(StreamedModel, "layer", counted)
+    gc.disable()
+    try:
+        run(source(num_hidden_layers=4), tmp_path / "w4", dense_bits=4)
+    finally:
+        gc.enable()
+    assert len(most) == 5 * 4  # up, down, the solve, and both models in the check
+    assert max(most) <= 1  # the weights that the layer is being built from
 
 
 def test_an_output_that_fails_its_check_cannot_be_loaded(source, tmp_path, monkeypatch):

@@ -167,7 +167,9 @@ def write_tokenizer(folder):
 
 def read_tensors(folder):
     return {
-        name: tensor.clone() for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()
+        name: tensor.clone()
+        for file in Path(folder).glob("model*.safetensors")
+        for name, tensor in load_file(file).items()
     }
 
 

@@ -1,5 +1,6 @@
 """Reading documents from a data file or a Hub data set."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -107,6 +108,10 @@ def _document(place: str, row: Any) -> Document | None:
     if (ids := row.get("input_ids")) is not None:
         if not isinstance(ids, list) or any(type(token) is not int for token in ids):
             raise MoequantError(f"{place}: `input_ids` must be a list of whole numbers")
+        if (mask := row.get("attention_mask")) is not None:  # padding is not text
+            if not isinstance(mask, list) or len(mask) != len(ids):
+                raise MoequantError(f"{place}: `attention_mask` must be as long as `input_ids`")
+            ids = list(itertools.compress(ids, mask))
         return Document(place, input_ids=ids) if ids else None
     if (turns := row.get("messages") or row.get("conversations")) is not None:
         if not isinstance(turns, list):
@@ -114,7 +119,9 @@ def _document(place: str, row: Any) -> Document | None:
         return Document(place, messages=[_turn(place, turn) for turn in turns]) if turns else None
     if isinstance(text := row.get("text"), str):
         return Document(place, text=text.replace("\r\n", "\n").strip("\n")) if text.strip() else None
-    if row.get("messages") == []:
+    if text is not None:
+        raise MoequantError(f"{place}: `text` must be a string")
+    if row.keys() & {"text", "messages", "input_ids"}:
         return None
     raise MoequantError(f"{place}: expected {_ROW_KEYS}, but found the keys {', '.join(list(row)[:8]) or 'none'}")
 

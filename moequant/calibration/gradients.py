@@ -32,8 +32,10 @@ def sweep(model: StreamedModel, ids: Tensor, dense: bool, folder: OutputFolder, 
     tape = [folder.work / f"tape-{index}.safetensors" for index in range(depth)]
     hidden = model.embed(ids)
     for index in progress.track(range(depth), "Sweeping up"):
+        layer = model.layer(index, model.stored.source_layer(index))
         folder.write_tensors(tape[index], {"hidden": hidden})
-        model.layer(index, model.stored.source_layer(index)).advance(hidden)
+        layer.advance(hidden)
+        del layer  # before the next one is read
     gradient = _loss_gradient(model, hidden)
     for index in progress.track(range(depth)[::-1], "Sweeping down"):
         modules = list(architecture.dense_shapes(index)) if dense else []
@@ -69,7 +71,7 @@ def _step_back(layer: Layer, hidden: Tensor, gradient: Tensor, modules: Sequence
         rows = rows.flatten(0, -2).nan_to_num(0, 0, 0)
         size = next(size for size in range(_LARGEST_BLOCK, 0, -1) if rows.shape[1] % size == 0)
         if name not in grams:
-            grams[name] = Gram(rows.shape[1] // size, size, layer.device, precise=True)
+            grams[name] = Gram(rows.shape[1] // size, size, rows.device, precise=True)
         # Gradient norms have a heavy tail. Each token counts by its norm, not by the square.
         norms = rows.float().norm(dim=1)
         weights = torch.where(norms > 1e-12, 1 / norms, 0)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moequant.calibration.chat import chat_ids
+from moequant.calibration.chat import chat_ids, encodable
 from moequant.calibration.documents import Document, read_documents
 from moequant.calibration.sampling import self_written
 from moequant.errors import MoequantError
@@ -101,8 +101,7 @@ class WindowReader:
             except MoequantError as error:
                 raise MoequantError(f"{document.place}: {error}") from error
         else:
-            text = f"{document.text}"[: most_tokens * _CHARACTERS_PER_TOKEN] + "\n\n"
-            text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+            text = encodable(f"{document.text}"[: most_tokens * _CHARACTERS_PER_TOKEN] + "\n\n")
             ids = self._start + self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         vocabulary = self._model.architecture.config.vocab_size
         if ids and not 0 <= min(ids) <= max(ids) < vocabulary:

@@ -54,7 +54,11 @@ class CompressedTensors:
         """Refuse what `decode` would misread."""
         if config.get("transform_config"):
             raise MoequantError("it needs run-time transforms, which moequant does not run")
-        for group in config.get("config_groups", {}).values():
+        if not config.get("config_groups") or config.get("quantization_status") != "compressed":
+            raise MoequantError("its config does not declare compressed weights")
+        for group in config["config_groups"].values():
+            if {config.get("format"), group.get("format")} - {"pack-quantized", "mixed-precision", None}:
+                raise MoequantError("moequant reads the pack-quantized layout only")
             weights = group.get("weights") or {}
             plain = weights.get("type") == "int" and weights.get("symmetric") and weights.get("num_bits") in (4, 8)
             if not plain or group.get("input_activations") or weights.get("actorder") in ("group", "dynamic", True):

@@ -14,7 +14,8 @@ ACTIVATION_SCALES = ("input_scale", "activation_scale")  # of no use once the we
 
 def is_fp8_config(quantization: dict) -> bool:
     if quantization.get("quant_method") == "compressed-tensors":
-        return quantization.get("format") in ("float-quantized", "naive-quantized")
+        weights = [group.get("weights") or {} for group in quantization.get("config_groups", {}).values()]
+        return bool(weights) and all((each.get("type"), each.get("num_bits")) == ("float", 8) for each in weights)
     return quantization.get("quant_method") in ("fp8", "fbgemm_fp8")
 
 

@@ -23,7 +23,8 @@ def require_free(path: Path) -> None:
     """Refuse a folder that holds anything but an unfinished run."""
     if path.exists() and not path.is_dir():
         raise MoequantError(f"the output {path} is a file; give -o a new folder")
-    if path.is_dir() and any(path.iterdir()) and not (path / WORK).is_dir():
+    is_unfinished = (path / WORK).is_dir() and not (path / "config.json").exists()
+    if path.is_dir() and any(path.iterdir()) and not is_unfinished:
         raise MoequantError(f"the output folder {path} is not empty; give -o a new folder")
 
 
@@ -47,11 +48,15 @@ def write_atomically(path: Path, write: Callable[[Path], object], scratch: Path)
 class OutputFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.work = path, path / WORK
+        self.staged_config = self.work / "config.json"
 
     @classmethod
     @contextlib.contextmanager
     def claim(cls, path: Path) -> Iterator["OutputFolder"]:
-        """Hold the folder for one run. If the block fails before it has finished a layer, no trace is left."""
+        """Hold the folder for one run. If the block ends well the output gets its config, and with that is complete.
+
+        If the block fails before it has written any tensors, no trace is left.
+        """
         require_free(path)
         existed, folder = path.exists(), cls(path)
         folder.work.mkdir(parents=True, exist_ok=True)
@@ -62,9 +67,10 @@ class OutputFolder:
             raise MoequantError(f"the output folder {path} is in use by another run") from error
         try:
             yield folder
+            folder.staged_config.replace(path / "config.json")
             shutil.rmtree(folder.work)
         except BaseException:
-            if [entry.name for entry in path.iterdir()] == [WORK] and not folder._has_progress():
+            if [entry.name for entry in path.iterdir()] == [WORK] and not any(folder.work.glob("*.safetensors")):
                 shutil.rmtree(folder.work if existed else path)
             raise
         finally:
@@ -95,6 +101,3 @@ class OutputFolder:
     def copy(self, source: Path, name: str) -> None:
         """As a real file, even if `source` is a link into a cache."""
         write_atomically(self.path / name, lambda partial: shutil.copyfile(source, partial), self.work)
-
-    def _has_progress(self) -> bool:
-        return any(self.work.glob("curvature-*"))

@@ -16,6 +16,7 @@ from moequant.errors import MoequantError
 from moequant.packing import PackedWeight
 
 Weight = Tensor | PackedWeight
+TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
@@ -28,10 +29,13 @@ def is_finite(weight: Weight) -> bool:
 class Checkpoint:
     """Opening one reads its config alone; the weights are fetched when first needed."""
 
-    def __init__(self, model: str | Path) -> None:
-        self.name = str(model)
-        self.config = fetch_config(model)
+    def __init__(self, model: str | Path, config_file: Path | None = None) -> None:
+        """`config_file` is for an output that is yet to be given its config."""
+        self.name, self._config_file = str(model), config_file
+        self.config = fetch_config(config_file or model)
         self.quantization: dict[str, Any] = self._setting("quantization_config") or {}
+        if not isinstance(self.quantization, dict):
+            raise MoequantError(f"the quantization_config of {model} must be a JSON object")
 
     @property
     def is_quantized(self) -> bool:
@@ -81,10 +85,10 @@ class Checkpoint:
 
     @property
     def has_tokenizer(self) -> bool:
-        return any(self.folder.glob("*token*")) or any(self.folder.glob("vocab.*"))
+        return any(any(self.folder.glob(pattern)) for pattern in TOKENIZER_FILES)
 
     def tokenizer(self, trust_remote_code: bool = False) -> Any:
-        from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
+        from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
 
         # Without its files, transformers would build an empty tokenizer and say nothing.
         if not self.has_tokenizer:
@@ -92,8 +96,10 @@ class Checkpoint:
         # A model type that transformers has no class for cannot pick the tokenizer, and its config may not parse.
         config = None if self.config.get("model_type") in CONFIG_MAPPING else PreTrainedConfig()
         try:
+            if config is None and self._config_file:
+                config = AutoConfig.from_pretrained(self._config_file, trust_remote_code=False)
             return AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=trust_remote_code)
-        except (OSError, ValueError, ImportError) as error:
+        except Exception as error:  # the tokenizers library raises no narrower class
             needs_trust = "trust_remote_code" in str(error)
             reason = "it runs the repository's own code; allow that with --trust-remote-code" if needs_trust else error
             raise MoequantError(f"cannot load the tokenizer of {self.name}: {reason}") from error
@@ -139,4 +145,5 @@ class Checkpoint:
 
     def _setting(self, key: str) -> Any:
         """A config value, which a multimodal model may keep under `text_config`."""
-        return self.config.get(key) or (self.config.get("text_config") or {}).get(key)
+        text = self.config.get("text_config")
+        return self.config.get(key) or (text.get(key) if isinstance(text, dict) else None)

@@ -45,3 +45,8 @@ def main() -> None:
     except (MoequantError, OSError) as error:
         err.print(f"error: {' '.join(str(error).split())}")
         sys.exit(1)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # by name, since torch may not have been imported
+            raise
+        err.print(f"error: {str(error).partition('.')[0]}; free the device, or use --device cpu")
+        sys.exit(1)

@@ -23,8 +23,7 @@ _FREE_CONFIG_KEYS = ("quantization_config", "tie_word_embeddings")  # the weight
 @dataclass(frozen=True)
 class Verification:
     source_tensors: int
-    packed_expert_matrices: int
-    expert_matrices: int
+    expert_matrices: int  # every one of which is packed
     hashed_files: int
     probe: Fidelity
 
@@ -38,30 +37,35 @@ def verify(
     progress: Progress = SILENT,
 ) -> Verification:
     """Check a quantized checkpoint against its source. Raises MoequantError, naming the first fault found."""
-    candidate, original = StoredModel(Checkpoint(output)), StoredModel(Checkpoint(source))
-    if not candidate.checkpoint.is_quantized:
-        raise MoequantError(f"{output} is not quantized: its config has no 4-bit quantization_config")
-    if original.checkpoint.is_quantized:
-        raise MoequantError(f"--source {source} is itself quantized; give the model that {output} was made from")
+    return verify_checkpoint(Checkpoint(output), Checkpoint(source), choose_device(device), trust_remote_code, progress)
+
+
+def verify_checkpoint(
+    output: Checkpoint, source: Checkpoint, device: torch.device, trust_remote_code: bool, progress: Progress
+) -> Verification:
+    candidate, original = StoredModel(output), StoredModel(source)
+    if not output.is_quantized:
+        raise MoequantError(f"{output.name} is not quantized: its config has no 4-bit quantization_config")
+    if source.is_quantized:
+        raise MoequantError(
+            f"--source {source.name} is itself quantized; give the model that {output.name} was made from"
+        )
     manifest = read_manifest(candidate.checkpoint.folder) or {}
     _check_config(candidate, original)
     _check_accounting(candidate, original)
-    packed, expected = _count_packed_experts(candidate)
+    packed = _count_packed_experts(candidate)
     for file, digest in manifest.get("sha256", {}).items():
-        if file not in candidate.checkpoint.tensors.files or file_sha256(candidate.checkpoint.folder / file) != digest:
-            raise MoequantError(f"{candidate.checkpoint.folder / file} has changed since it was written")
+        if not (path := output.folder / file).is_file() or file_sha256(path) != digest:
+            raise MoequantError(f"{path} has changed since it was written")
     _check_tokenizer(candidate, original, trust_remote_code)
-    probe = run_probe(
-        original, candidate, manifest.get("rotation_seed"), choose_device(device), trust_remote_code, progress
-    )
-    return Verification(
-        len(original.checkpoint.tensors.entries), packed, expected, len(manifest.get("sha256", {})), probe
-    )
+    probe = run_probe(original, candidate, manifest.get("rotation_seed"), device, trust_remote_code, progress)
+    return Verification(len(original.checkpoint.tensors.entries), packed, len(manifest.get("sha256", {})), probe)
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
     nested = {f"text_config.{key}": value for key, value in (config.get("text_config") or {}).items()}
     flat = {key: value for key, value in config.items() if key != "text_config"} | nested
+    flat = {key.replace("torch_dtype", "dtype"): value for key, value in flat.items()}  # transformers renamed it
     return {key: value for key, value in flat.items() if not key.endswith((*_FREE_CONFIG_KEYS, "transformers_version"))}
 
 
@@ -87,7 +91,7 @@ def _check_accounting(candidate: StoredModel, original: StoredModel) -> None:
             raise MoequantError(f"{name} in {candidate.checkpoint.name} differs from its source")
 
 
-def _count_packed_experts(candidate: StoredModel) -> tuple[int, int]:
+def _count_packed_experts(candidate: StoredModel) -> int:
     architecture, checkpoint = candidate.architecture, candidate.checkpoint
     modules = [
         f"{candidate.prefix}layers.{index}.{module}"
@@ -96,13 +100,16 @@ def _count_packed_experts(candidate: StoredModel) -> tuple[int, int]:
         for module in expert_modules(architecture, expert)
     ]
     assert checkpoint.format
-    unpacked = [module for module in modules if f"{module}.{checkpoint.format.marker}" not in checkpoint.tensors]
+    suffixes = [suffix for suffix in checkpoint.format.suffixes if suffix != "g_idx"]  # engines do without that one
+    unpacked = [
+        module for module in modules if any(f"{module}.{suffix}" not in checkpoint.tensors for suffix in suffixes)
+    ]
     if unpacked:
         raise MoequantError(
-            f"{len(unpacked):,} of the {len(modules):,} expert matrices of {checkpoint.name} are not packed, "
+            f"{len(unpacked):,} of the {len(modules):,} expert matrices of {checkpoint.name} are not wholly packed, "
             f"such as {unpacked[0]}"
         )
-    return len(modules) - len(unpacked), len(modules)
+    return len(modules)
 
 
 def _check_tokenizer(candidate: StoredModel, original: StoredModel, trust_remote_code: bool) -> None:
@@ -111,5 +118,5 @@ def _check_tokenizer(candidate: StoredModel, original: StoredModel, trust_remote
         return
     expected, actual = (model.checkpoint.tokenizer(trust_remote_code) for model in (original, candidate))
     same_ids = expected(_TOKENIZER_SAMPLE)["input_ids"] == actual(_TOKENIZER_SAMPLE)["input_ids"]
-    if not same_ids or expected.chat_template != actual.chat_template:
+    if not same_ids or (expected.chat_template, expected.eos_token_id) != (actual.chat_template, actual.eos_token_id):
         raise MoequantError(f"the tokenizer or chat template of {candidate.checkpoint.name} differs from its source's")

@@ -146,4 +146,8 @@ class Architecture:
                 f"{self.name} ({model_type}) is not supported: transformers has no rule for loading its experts one "
                 "by one, so it would silently give a quantized copy random ones"
             )
+        names = self.layers[self.moe_layers[0]].state_dict()
+        targets = {target for rule in rules for target in rule.target_patterns if "experts" not in target} - {".mlp."}
+        for target in sorted(target for target in targets if any(target in name for name in names)):
+            raise MoequantError(f"{self.name} ({model_type}) is not supported: it stores {target} under another name")
         return family

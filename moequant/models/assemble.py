@@ -17,7 +17,7 @@ def fill(
     tensors = {}
     for name, weight in weights.items():
         if isinstance(weight, PackedWeight):
-            tensors[name] = weight.to(device).dequantize(stored).to(compute)
+            tensors[name] = _expanded(weight, stored, compute, device)
         elif weight.is_floating_point() and (weight.itemsize <= stored.itemsize or weight.ndim == 3):
             tensors[name] = weight.to(device, compute)
         else:
@@ -40,6 +40,15 @@ def fill_buffers(model: Any, device: torch.device) -> None:
         if module._non_persistent_buffers_set and not any(module.parameters(recurse=False)):
             module.to_empty(device=device, recurse=False)
             model._init_weights(module)
+
+
+def _expanded(weight: PackedWeight, stored: torch.dtype, compute: torch.dtype, device: torch.device) -> Tensor:
+    if len(weight.shape) == 2:
+        return weight.to(device).dequantize(stored).to(compute)
+    stack = torch.empty(weight.shape, dtype=compute, device=device)
+    for expert, matrix in enumerate(stack):  # one at a time, or the temporaries would rival the layer
+        matrix.copy_(weight[expert].to(device).dequantize(stored))
+    return stack
 
 
 def _widen(module: nn.Module, output_dtype: torch.dtype | None) -> None:

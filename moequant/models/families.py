@@ -69,6 +69,7 @@ class Site:
     bystanders: tuple[str, ...] = ()  # read it too, but are never quantized
 
 
+STREAM_WRITERS = ("o_proj", "out_proj", "down_proj")  # the matrices whose output is added to the residual stream
 ATTENTION_NORM = "input_layernorm"
 VALUES = "self_attn.v_proj"
 FEED_FORWARD_NORM = "post_attention_layernorm"  # the router and the routed experts read this site too

@@ -8,11 +8,10 @@ from torch import Tensor
 from moequant.algorithms.rotation import Rotation
 from moequant.checkpoint.reader import Weight
 from moequant.models.architecture import Architecture
-from moequant.models.families import ATTENTION_NORM, FEED_FORWARD_NORM, VALUES
+from moequant.models.families import ATTENTION_NORM, FEED_FORWARD_NORM, STREAM_WRITERS, VALUES
 from moequant.models.stored import StoredModel
 
 _EMBEDDING, _FINAL_NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
-_WRITERS = ("o_proj", "out_proj", "down_proj")  # add to the residual stream
 _ROWS_AT_ONCE = 2048
 
 
@@ -84,7 +83,7 @@ class Rotated(StoredModel):
                 for name in filter(weights.__contains__, readers):
                     self._rotate(self._rotation, weights[name], gain)
         for name, weight in weights.items():
-            if self._rotation and name.removesuffix(".weight").removesuffix(".bias").endswith(_WRITERS):
+            if self._rotation and name.removesuffix(".weight").removesuffix(".bias").endswith(STREAM_WRITERS):
                 self._rotate(self._rotation, weight[None] if weight.ndim == 1 else weight.mT)
         return dict(weights)
 

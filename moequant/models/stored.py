@@ -96,13 +96,27 @@ class StoredModel:
             if not (parts := self.checkpoint.parts(name)):
                 raise MoequantError(f"{self.checkpoint.name} lacks the tensor {name}")
             used.update(parts)
+        if self._has_another_head:
+            raise MoequantError(
+                f"{self.checkpoint.name} ties its head to its embedding, but stores a head that differs, and engines "
+                "disagree on which to use; set tie_word_embeddings to false in its config, or remove lm_head.weight"
+            )
         return used
+
+    @cached_property
+    def _has_another_head(self) -> bool:
+        tensors = self.checkpoint.tensors
+        heads = [name for name in ("lm_head.weight", "language_model.lm_head.weight") if name in tensors]
+        if not self.is_tied or not heads:
+            return False
+        embedding = tensors[self.outer_names["model.embed_tokens.weight"]]
+        return not torch.equal(tensors[heads[0]].to(embedding.dtype), embedding)
 
     def carried_tensors(self) -> list[str]:
         """The other weights on disk, such as a vision tower or a multi-token-prediction layer."""
         rest = self.checkpoint.tensors.entries.keys() - self.used_tensors()
         companions = {part for name in rest for part in self.checkpoint.parts(name) if part != name}
-        # Some checkpoints store a tied head twice. Engines ignore the copy, and folds would leave it behind.
+        # Some checkpoints store a tied head twice. The copy is not needed, and folds would leave it behind.
         return sorted(name for name in rest - companions if not (self.is_tied and name.endswith("lm_head.weight")))
 
     def _layer_names(self, index: int, name: str) -> list[str]:

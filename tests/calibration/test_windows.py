@@ -78,6 +78,14 @@ def test_ids_are_used_verbatim(reader, tmp_path):
     assert reader.read(path, 9, 4).ids.tolist() == [[5, 6, 7, 8], [9, 10, 11, 12]]
 
 
+def test_padding_is_dropped_and_reasoning_is_kept(reader, tmp_path):
+    padded = json.dumps({"input_ids": [0, 0, 5, 6, 7, 8], "attention_mask": [0, 0, 1, 1, 1, 1]})
+    assert reader.read(write(tmp_path, "a.jsonl", padded), 9, 2).ids.tolist() == [[5, 6], [7, 8]]
+    turns = json.dumps({"messages": [{"role": "assistant", "reasoning_content": "Hm \ud83d.", "content": "Four."}]})
+    ids = reader.read(write(tmp_path, "b.jsonl", turns), 1, 23).ids
+    assert reader.tokenizer.decode(ids[0]) == "<assistant>Hm ?.\n\nFour."
+
+
 def test_every_window_opens_with_one_start_token(source, tmp_path):
     from tokenizers import Tokenizer, processors
 

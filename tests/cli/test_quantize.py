@@ -57,7 +57,8 @@ def test_too_little_data_is_reported(run_cli, source, tmp_path):
         (("--data", "empty.txt"), "empty.txt is empty"),
         (("--recipe", "rtn", "--data", "empty.txt"), "uses no data"),
         (("--device", "gpu"), "not a device"),
-        (("--tp", 4, "--group-size", 64), "use 32"),
+        (("--tp", 2, "--group-size", 128), "use 64 or 32"),
+        (("--tp", 4), "2 attention heads"),
         (("--tp", 8), "no group size"),
     ],
 )
@@ -78,6 +79,8 @@ def test_bad_options_leave_nothing_behind(run_cli, source, tmp_path, monkeypatch
         (tiny_config("mixtral", hidden_size="wide"), "not valid"),
         (tiny_config("mixtral", num_hidden_layers=10**9), "the limit is"),
         (tiny_config("mixtral", quantization_config={"quant_method": "mxfp4"}), "already quantized (mxfp4)"),
+        (tiny_config("mixtral", quantization_config="fp8"), "must be a JSON object"),
+        (tiny_config("ernie4_5_moe", moe_num_experts=4, moe_k=2), "under another name"),
         (tiny_config("mixtral"), "no weights"),
         ([], "must hold a JSON object"),
     ],
@@ -107,9 +110,9 @@ def test_folders_that_cannot_be_trusted(run_cli, source, tmp_path):
 
     model = shutil.copytree(source(), tmp_path / "models" / "model")
     (tmp_path / "private").write_text("a key")
-    (model / "notes.txt").symlink_to(tmp_path / "private")
-    refused("notes.txt links to")
-    (model / "notes.txt").unlink()
+    (model / "LICENSE").symlink_to(tmp_path / "private")
+    refused("LICENSE links to")
+    (model / "LICENSE").unlink()
 
     weights = model / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-10])
@@ -127,7 +130,7 @@ def test_an_output_that_would_destroy_something(run_cli, source, quantized, tmp_
     (tmp_path / "thesis" / "draft.txt").write_text("years of work")
     shutil.copytree(quantized(), tmp_path / "finished")
     before = snapshot(tmp_path)
-    for output in ("model", "link", "thesis", "finished", "thesis/draft.txt"):
+    for output in ("model", "new/../model", "link", "thesis", "finished", "thesis/draft.txt"):
         assert_refused(run_cli("quantize", model, "-o", tmp_path / output, *SMALL), "give -o a new folder")
     assert snapshot(tmp_path) == before
 
@@ -145,6 +148,7 @@ def test_two_runs_on_one_folder(run_cli, source, tmp_path):
     with OutputFolder.claim(tmp_path / "w4") as first:
         assert_refused(run_cli("quantize", source(), "-o", tmp_path / "w4", *SMALL), "in use by another run")
         assert first.work.is_dir()
+        first.write_json(first.staged_config, {})
 
 
 def test_an_output_is_not_quantized_again(run_cli, quantized, tmp_path):

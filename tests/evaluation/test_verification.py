@@ -44,7 +44,10 @@ def set_group(config):
 
 TENSOR_DAMAGE = {
     "missing expert": (drop_expert, "lacks the tensor .*experts.2"),
-    "missing scale": (lambda tensors: tensors.pop(f"{EXPERTS}.0.w1.weight_scale"), "lacks the tensor .*weight_scale"),
+    "missing scale": (
+        lambda tensors: tensors.pop(f"{EXPERTS}.0.w1.weight_scale"),
+        "not wholly packed, such as .*experts.0.w1",
+    ),
     "missing norm": (lambda tensors: tensors.pop("model.norm.weight"), "lacks the tensor model.norm"),
     "two experts swapped": (swap(f"{EXPERTS}.1.", f"{EXPERTS}.3."), "expert [13] of layer 1"),
     "gate and up swapped": (swap(f"{EXPERTS}.1.w1", f"{EXPERTS}.1.w3"), "expert 1 of layer 1"),
@@ -54,6 +57,16 @@ TENSOR_DAMAGE = {
     "scales too large": (change(f"{EXPERTS}.0.w2.weight_scale", lambda t: t * 4), "expert 0 of layer 1"),
     "zeroed codes": (change(f"{EXPERTS}.2.w3.weight_packed", torch.zeros_like), "expert 2 of layer 1"),
     "router shuffled": (change("model.layers.0.block_sparse_moe.gate.weight", lambda t: t.roll(1, 0)), "layer 0"),
+    "two router rows swapped": (
+        change("model.layers.1.block_sparse_moe.gate.weight", lambda t: t[[1, 0, 2, 3]]),
+        "router of layer 1",
+    ),
+    "queries zeroed": (change("model.layers.1.self_attn.q_proj.weight", torch.zeros_like), "attention of layer 1"),
+    "every expert too loud": (
+        lambda tensors: [tensors[f"{EXPERTS}.{expert}.w2.weight_scale"].mul_(1.4) for expert in range(4)],
+        "size of the experts' outputs in layer 1",
+    ),
+    "missing shape": (lambda tensors: tensors.pop(f"{EXPERTS}.0.w1.weight_shape"), "not wholly packed"),
     "infinite scale": (change(f"{EXPERTS}.3.w1.weight_scale", lambda t: t / 0), "not finite"),
     "embedding shuffled": (change("model.embed_tokens.weight", lambda t: t.roll(1, 0)), "embedding is wrong"),
     "head rescaled": (change("lm_head.weight", lambda t: t * 1.5), "head is wrong"),
@@ -64,6 +77,7 @@ CONFIG_DAMAGE = {
     "wrong group size": (set_group, "its config says .*64"),
     "wrong rotary base": (lambda config: config.update(rope_theta=1e6), "rope_theta"),
     "no quantization block": (lambda config: config.pop("quantization_config"), "is not quantized"),
+    "wrong layout": (lambda config: config["quantization_config"].update(format="dense"), "pack-quantized"),
     "experts ignored": (lambda config: config["quantization_config"]["ignore"].append("re:.*experts"), "config says"),
 }
 
@@ -75,7 +89,7 @@ def copy(quantized, tmp_path):
 
 def test_a_sound_checkpoint_passes_without_its_manifest_too(copy, source):
     result = moequant.verify(copy, source())
-    assert (result.packed_expert_matrices, result.expert_matrices, result.hashed_files) == (24, 24, 3)
+    assert (result.expert_matrices, result.hashed_files) == (24, 7)
     assert 0 < result.probe.kl < 0.01
     (copy / "moequant.json").unlink()
     edit_tensors(copy, lambda tensors: None)
@@ -116,8 +130,25 @@ def test_damaged_shard(copy, source, run_cli, edit, message):
 
 def test_a_lost_chat_template(copy, source):
     (copy / "chat_template.jinja").unlink()
+    with pytest.raises(MoequantError, match=r"chat_template\.jinja has changed"):
+        moequant.verify(copy, source())
+    (copy / "moequant.json").unlink()
     with pytest.raises(MoequantError, match="chat template"):
         moequant.verify(copy, source())
+
+
+@pytest.mark.parametrize("oddity", ["outlier channel", "dead expert"])
+def test_an_odd_but_rightly_rounded_expert_passes(source, tmp_path, oddity):
+    def edit(tensors):
+        if oddity == "dead expert":
+            tensors[f"{EXPERTS}.2.w2.weight"] *= 1e-6
+        else:  # the norm makes this channel small, and one expert has a large weight for it
+            tensors["model.layers.1.post_attention_layernorm.weight"][0] = 0.01
+            tensors[f"{EXPERTS}.2.w1.weight"][:, 0] = tensors[f"{EXPERTS}.2.w3.weight"][:, 0] = 3
+
+    edit_tensors(shutil.copytree(source(), tmp_path / "model"), edit)
+    result = moequant.quantize(tmp_path / "model", tmp_path / "w4", recipe="rtn", format="gptq")
+    assert result.verification.probe.kl < 0.1
 
 
 def test_another_source(copy, source):

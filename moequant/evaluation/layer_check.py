@@ -1,0 +1,139 @@
+"""Judging the parts of one layer alone, each on the source's own input.
+
+A fault in one expert hardly shows in the logits. In the expert's own output, rounding makes a small error and any
+mistake a large one. Each limit below lies between the two.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moequant.algorithms.rotation import Rotation
+from moequant.calibration.routed import expert_forward
+from moequant.models.architecture import Architecture
+from moequant.models.families import FEED_FORWARD_NORM
+from moequant.models.streamed import Layer
+
+UNQUANTIZED_ERROR = 0.05  # relative, of a part that was only folded
+_ATTENTION_ERROR = {False: 0.2, True: 0.9}  # by whether it is quantized; plain rounding of Granite's reaches 0.63
+_LAYER_ERROR = 0.7
+_EXPERT_LIKENESS = 0.85  # gate and up exchanged give 0.7, and another expert 0
+_WEIGHT_LIKENESS = 0.9  # rounding gives 0.99, or 0.92 beside the worst outlier
+_EXPERTS_GAIN = 0.2  # how far the typical expert's output may be scaled
+_NEGLIGIBLE = 1e-3  # of the median expert's output
+_EXPERT_TOKENS, _SAMPLED_ROWS = 16, 4
+
+
+@dataclass(frozen=True)
+class ChangeOfBasis:
+    """From the source's residual stream to the candidate's."""
+
+    scale: float
+    rotation: Rotation | None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return (self.rotation(hidden.float()) if self.rotation else hidden.float()) * self.scale
+
+
+@dataclass
+class Answers:
+    """What one model's layer made of a short row. It is all small, so the layer itself can be dropped."""
+
+    update: Tensor  # [length, H]: what the layer added to the stream
+    attention: Tensor | None = None  # [length, H]
+    router: Tensor | None = None  # [E, tokens]: its logits, and what it adds to them
+    experts: Tensor | None = None  # [E, tokens, H]: of every expert, whether it was chosen or not
+    weights: tuple[Tensor, ...] = ()  # [E, n] each: a few rows of gate, up and down
+
+    @classmethod
+    def of(cls, layer: Layer, architecture: Architecture, row: Tensor) -> "Answers":
+        """row is [1, length, H]."""
+        modules, listed = dict(layer.module.named_modules()), architecture.family.listed
+        attended: list[Any] = []
+        with ExitStack() as stack:
+            for name in modules.keys() & {"self_attn", "linear_attn"} if listed else ():
+                stack.enter_context(modules[name].register_forward_hook(lambda _, __, out: attended.append(out)))
+            answers = cls((layer(row).cpu().float() - row.float())[0])
+        for output in attended:
+            answers.attention = (output[0] if isinstance(output, tuple) else output)[0].float().cpu()
+        if layer.index in architecture.moe_layers:
+            # Attention is skipped, so that its error is not laid to the experts. The norm is not, as it holds a fold.
+            inputs = row[0].to(layer.device)
+            inputs = modules[FEED_FORWARD_NORM](inputs) if listed else torch.rms_norm(inputs, inputs.shape[1:])
+            answers.router = _router_logits(modules[architecture.router], inputs.float()).cpu()
+            answers._ask_experts(layer, architecture, inputs[1 : 1 + _EXPERT_TOKENS])
+        return answers
+
+    def _ask_experts(self, layer: Layer, architecture: Architecture, inputs: Tensor) -> None:
+        gate_up, down = (layer.module.get_parameter(name) for name in (architecture.gate_up, architecture.down))
+        dtype = (
+            torch.float32 if down.dtype == torch.float16 else down.dtype
+        )  # an expert that is not chosen may overflow
+        outputs = [
+            expert_forward(inputs.to(dtype), a.to(dtype), b.to(dtype))[1] for a, b in zip(gate_up, down, strict=True)
+        ]
+        self.experts = torch.stack(outputs).float().cpu()
+        self.weights = tuple(each[:, :_SAMPLED_ROWS].flatten(1).float().cpu() for each in (*gate_up.chunk(2, 1), down))
+
+
+def faults(
+    expected: Answers,
+    actual: Answers,
+    stream_norms: Tensor,
+    to_candidate: ChangeOfBasis,
+    gain: float,
+    attention_is_quantized: bool,
+) -> Iterator[str]:
+    """The parts that are unlike the source's, as "expert 3 of". `gain` is what the source multiplies them by.
+
+    Every comparison is written so that NaN fails it.
+    """
+    floor = 0.02 * stream_norms  # a part that adds almost nothing is judged against the rounding of the stream
+    if expected.attention is not None and actual.attention is not None:
+        error = relative_error(actual.attention, to_candidate(expected.attention * gain), floor)
+        if not error < _ATTENTION_ERROR[attention_is_quantized]:
+            yield "the attention of"
+    if expected.router is not None and actual.router is not None:
+        errors = (actual.router - expected.router).norm(dim=1)
+        if not errors.max() <= UNQUANTIZED_ERROR * expected.router.norm(dim=1).max():
+            yield "the router of"
+    if expected.experts is not None and actual.experts is not None:
+        wanted = to_candidate(expected.experts * gain)
+        alike = _likeness(actual.experts, wanted).median(-1).values > _EXPERT_LIKENESS
+        # An outlier channel can ruin the output of weights that are nonetheless rounded rightly.
+        pairs = zip(actual.weights, expected.weights, (1, 1, to_candidate.scale * gain), strict=True)
+        alike |= (
+            torch.stack([_likeness(got, source * factor) for got, source, factor in pairs]).amin(0) > _WEIGHT_LIKENESS
+        )
+        sizes = torch.maximum(*(each.norm(dim=-1).median(-1).values for each in (actual.experts, wanted)))
+        alike |= sizes < _NEGLIGIBLE * sizes.median()
+        yield from (f"expert {expert} of" for expert in (~alike).nonzero()[:, 0].tolist())
+        gains = (actual.experts * wanted).sum(-1) / wanted.square().sum(-1)
+        if (gains.nanmedian() - 1).abs() > _EXPERTS_GAIN:
+            yield "the size of the experts' outputs in"
+    if not relative_error(actual.update, to_candidate(expected.update), floor) < _LAYER_ERROR:
+        yield "the output of"
+
+
+def relative_error(actual: Tensor, expected: Tensor, floor: Tensor | float = 1e-20) -> Tensor:
+    """The median over tokens, since a few of them choose other experts after any change at all."""
+    return ((actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=floor)).median()
+
+
+def _likeness(actual: Tensor, expected: Tensor) -> Tensor:
+    """Along the last axis, a cosine that also falls when the lengths differ. Two zeros are alike."""
+    energy = actual.square().sum(-1) + expected.square().sum(-1)
+    return (2 * (actual * expected).sum(-1) / energy).masked_fill(energy == 0, 1)
+
+
+def _router_logits(router: torch.nn.Module, inputs: Tensor) -> Tensor:
+    """[E, tokens]. Biases of any kind are added, which is enough to show one that is wrong."""
+    parts = [
+        each @ inputs.T if each.shape[-1] == inputs.shape[1] and each.ndim == 2 else each.reshape(-1, 1)
+        for each in router.state_dict().values()
+    ]
+    return torch.stack(torch.broadcast_tensors(*parts)).sum(0)

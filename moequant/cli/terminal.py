@@ -38,9 +38,12 @@ class TerminalProgress(Progress):
 class _Lines:
     """Takes what would redraw a bar, and prints it as lines."""
 
+    _last = ""
+
     def write(self, text: str) -> None:
-        if text.strip():
-            err.print(text.strip())
+        if (line := text.strip()) and line != self._last:
+            err.print(line)
+            self._last = line
 
     def flush(self) -> None:
         err.file.flush()

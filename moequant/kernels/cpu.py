@@ -14,8 +14,10 @@ from moequant.kernels.cpu_layout import ROW_MULTIPLE, shuffle_columns
 from moequant.packing import PackedWeight
 
 # The int4 product multiplies in FP32 and decodes the weight anew for every four tokens. Beyond this many tokens at
-# 4 bits, and half as many at 8, expanding it once for a dense product is faster.
-DIRECT_TOKENS = 40
+# 4 bits, and half as many at 8, expanding it once for a dense product is faster. That is for each thread: the product
+# speeds up with them, and expanding hardly does.
+DIRECT_TOKENS = 44
+_MOST_THREADS = 4  # a cautious bound: it was measured on one thread and on two
 _TILE_WEIGHTS = 1 << 21  # expanded at once, so that they stay in the cache
 _TILE_ROWS = 512  # but no fewer rows than this: each tile reads all the tokens again
 _TOKEN_MULTIPLE = 4  # oneDNN compiles a kernel for each new token count
@@ -59,7 +61,8 @@ class _Matrices(nn.Module):
         The int4 product is fast in bf16 alone. Rounding fp16 inputs and scales to that is lost in the error of 4 bits,
         but is as large as that of 8.
         """
-        return self._direct_tokens if dtype == torch.bfloat16 or (dtype == torch.float16 and self.bits == 4) else 0
+        is_fast = dtype == torch.bfloat16 or (dtype == torch.float16 and self.bits == 4)
+        return self._direct_tokens * min(torch.get_num_threads(), _MOST_THREADS) if is_fast else 0
 
     def direct(self, inputs: Sequence[Tensor], experts: Sequence[int]) -> Tensor:
         """Each contiguous bf16 input [T_e, K] times its expert's matrix, joined as [sum of T_e, N]."""

@@ -1,0 +1,24 @@
+format: 1
+description: All that pays. Rotates the residual stream, so LoRA adapters and draft heads stop fitting.
+group_size: auto
+dense_bits: 16
+scales: search
+stages:
+  rotate:
+    values: true
+    residual: true
+  gradients:
+    tokens_per_channel: 32
+    damping: 0.03
+  awq:
+    activation_exponent: 0.25
+    activation_steps: 2
+    weight_exponent: 1
+    weight_steps: 2
+    per_expert: true
+    sort_neurons: true
+  gptq:
+    act_order: true
+    damping: 0.05
+    shrinkage: 4
+    weigh_tokens: true

@@ -6,4 +6,5 @@ if [[ $(uname -sm) == "Linux x86_64" ]]; then
   scripts/setup_vllm.sh
   export MOEQUANT_VLLM_PYTHON=$PWD/.venv-vllm/bin/python
 fi
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}  # the tensors are tiny, and threads that wait for each other only cost time
 exec scripts/setup.sh pytest "$@"

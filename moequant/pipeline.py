@@ -54,7 +54,7 @@ def quantize(
     """
     settings = load_recipe(recipe).overridden(group_size=group_size, dense_bits=dense_bits)
     source = open_source(model)
-    path = Path(output or f"{source.checkpoint.short_name.rpartition('/')[2]}-w4").expanduser()
+    path = Path(output or source.checkpoint.default_output).expanduser()
     if ".." in path.parts:  # "new/../model" does not exist yet, but would be the model once "new" was made
         path = path.resolve()
     require_free(path)

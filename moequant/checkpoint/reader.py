@@ -70,6 +70,11 @@ class Checkpoint:
         return Path(os.path.abspath(path)).name if path.exists() else self.name  # noqa: PTH100  (links are not followed)
 
     @property
+    def default_output(self) -> str:
+        """The folder that `quantize` writes when it is given none."""
+        return f"{self.short_name.rpartition('/')[2]}-w4"
+
+    @property
     def revision(self) -> str | None:
         """The Hub commit, if it came from there."""
         return self.folder.name if self.folder.parent.name == "snapshots" else None

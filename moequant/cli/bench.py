@@ -30,8 +30,7 @@ def bench(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Measure latency, throughput and memory beside the source model."""
-    require_writable(json_file)
-    require_writable(html_file)
+    require_writable(json_file, html_file)
     model_options = _given(
         batch_sizes=_counts("--batch-sizes", batch_sizes),
         prompt_lengths=_counts("--prompt-lengths", prompt_lengths),

@@ -41,8 +41,7 @@ def evaluate(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Compare quantized checkpoints with their source. The same command resumes an interrupted run."""
-    require_writable(json_file)
-    require_writable(html_file)
+    require_writable(json_file, html_file)
     if bench and not html_file:
         raise MoequantError("--bench concerns the page; add --html")
     speeds = _read_bench(bench, [model, *outputs]) if bench else None

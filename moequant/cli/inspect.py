@@ -32,8 +32,7 @@ def inspect(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Tell what a model is and what serving it takes, from its config. With --data, measure its routing too."""
-    require_writable(json_file)
-    require_writable(html_file)
+    require_writable(json_file, html_file)
     result = moequant.inspect(
         model,
         recipe=recipe,

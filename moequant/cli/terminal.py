@@ -59,10 +59,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     Console(width=None if out.is_terminal else 1000, highlight=False).print(table)
 
 
-def require_writable(path: Path | None) -> None:
+def require_writable(*paths: Path | None) -> None:
     """Called before a long job, so that its result is not lost to a mistyped path."""
-    if path and (path.is_dir() or not path.resolve().parent.is_dir()):
-        raise MoequantError(f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "no such folder"))
+    for path in filter(None, paths):
+        if path.is_dir() or not path.resolve().parent.is_dir():
+            raise MoequantError(f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "no such folder"))
 
 
 def write_json(path: Path | None, content: Any) -> None:

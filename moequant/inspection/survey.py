@@ -137,7 +137,7 @@ def _commands(
     model = served = "MODEL" if is_config else checkpoint.name
     quantize = serve = None
     if plan:
-        served = f"{'MODEL' if is_config else checkpoint.short_name.rpartition('/')[2]}-w4"
+        served = "MODEL-w4" if is_config else checkpoint.default_output
         options = choices | {"tp": plan.tp if plan.tp > 1 else None}
         flags = [str(word) for name, value in options.items() if value for word in (_flag(name), value)]
         quantize = shlex.join(["moequant", "quantize", model, "-o", served, *flags])

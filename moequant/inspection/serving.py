@@ -1,7 +1,6 @@
 """The memory that vLLM needs on each GPU, for each way of spreading a model over several."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +9,12 @@ from moequant.errors import MoequantError
 from moequant.inspection.kv_cache import CACHE_ITEMSIZE, Attention
 from moequant.inspection.structure import Structure
 from moequant.inspection.weights import ROUTER
+from moequant.sizes import parse_size
 
 GPU_COUNTS = (1, 2, 4, 8, 16)
 USABLE_SHARE = 0.9  # of a GPU; the rest is for the CUDA context, graphs and fragmentation
 _CONTEXT = 8192
 _STEP_TOKENS = 8192  # the most that vLLM's server runs at once, by default, on an H100
-_UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 _LATENT_INPUTS = ("q_a_proj", "kv_a_proj_with_mqa")  # whole on every GPU
 
 
@@ -30,7 +29,7 @@ class Workload:
         longest = structure.number("max_position_embeddings") or math.inf
         if context and context > longest:
             raise MoequantError(f"--context {context} is longer than the model's context of {longest}")
-        return cls(context or int(min(_CONTEXT, longest)), batch, _parse_size(gpu_memory))
+        return cls(context or int(min(_CONTEXT, longest)), batch, parse_size(gpu_memory, "--gpu-memory"))
 
 
 class Server:
@@ -89,11 +88,3 @@ class Server:
         tokens = min(workload.batch * workload.context, _STEP_TOKENS)
         logits = workload.batch * (structure.number("vocab_size") or 0) * 4
         return tokens * (4 * hidden + max(dense, routed)) * CACHE_ITEMSIZE + logits
-
-
-def _parse_size(size: str | int) -> int:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([mgt]i?b)", str(size).strip().lower())
-    count = int(float(found[1]) * _UNITS[found[2]]) if found else size
-    if not isinstance(count, int) or count <= 0:
-        raise MoequantError(f"--gpu-memory must be a size such as 80GB or 24GiB, not {size!r}")
-    return count

@@ -4,19 +4,22 @@
     python scripts/gpu_check.py --rehearse          tiny shapes on a CPU; its times mean nothing
 
 First every contender is compared with the reference, many at once, which also fills the compilers' caches. Then each
-is timed alone. Every job is a process of its own, so one that fails to load, crashes or hangs costs only its results.
+is timed alone. The contender "quantizer" stands apart: it is the solver's kernels beside their torch versions, and
+the seconds that `moequant.quantize` takes for a layer. Every job is a process of its own, so one that fails to load,
+crashes or hangs costs only its results.
 """
 
 import argparse
 import json
 import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # a checkout is enough: nothing need be installed
 
-from scripts.gpu_checks import jobs, report
+from scripts.gpu_checks import jobs, quantizer, report
 from scripts.gpu_checks.compiling import FORMATS
 from scripts.gpu_checks.problems import SHAPES, Shape
 from scripts.gpu_checks.workers import run_jobs
@@ -26,10 +29,11 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", type=Path, default=Path("gpu_check.json"), help="rewritten as results arrive")
     parser.add_argument("--vllm", type=Path, help="the vllm folder of an unpacked wheel, for Marlin and vLLM's kernels")
-    parser.add_argument("--contenders", nargs="+", choices=jobs.CONTENDERS, default=list(jobs.CONTENDERS))
+    contenders = [*jobs.CONTENDERS, "quantizer"]
+    parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--tokens", nargs="+", type=int, help="default: the powers of two from 1 to 8192")
-    parser.add_argument("--seconds", type=float, default=450, help="stop by then, with whatever is done")
+    parser.add_argument("--seconds", type=float, default=570, help="stop by then, with whatever is done")
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
     options.tokens = options.tokens or ([1, 9] if options.rehearse else [2**i for i in range(14)])
@@ -59,6 +63,13 @@ def main():
         return 1
     machine = records[-1]
 
+    if "quantizer" in options.contenders:
+        options.contenders.remove("quantizer")
+        until = seconds_left() * (0.7 if options.contenders else 0)  # what must be left for the others
+        run({"check moequant's solver": (quantizer.measure_kernels, settings, shapes)}, (seconds_left() - until) / 3)
+        with tempfile.TemporaryDirectory() as folder:  # made here, since a job that runs out of time is killed
+            run({"time moequant.quantize": (quantizer.time_layers, settings, Path(folder))}, seconds_left() - until)
+
     checks = {
         f"check {name} on {model}": (jobs.measure, settings, name, {model: shape}, False)
         for name in options.contenders
@@ -75,6 +86,8 @@ def main():
 
     print("A rehearsal on a CPU: the times mean nothing." if options.rehearse else machine["device"])
     print(report.table(records, machine))
+    for line in quantizer.summary(records):
+        print(line)
     problems = report.problems(records)
     print("\n".join(problems))
     return int(any("moequant" in problem.split(":")[0] for problem in problems))

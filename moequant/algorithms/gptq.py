@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moequant.algorithms.curvature import Factor, take_rows
+from moequant.algorithms.first_use import is_trusted
 from moequant.algorithms.grid import Grid
 
 _LEAF = 8  # columns rounded in a plain loop; all feedback over longer distances is a matrix product
@@ -15,17 +16,22 @@ _LEAF = 8  # columns rounded in a plain loop; all feedback over longer distances
 
 def round_with_feedback(weight: Tensor, scales: Tensor, inputs: Factor, grid: Grid) -> Tensor:
     """Codes [E, N, K], as floats, for weight [E, N, K] and fixed scales [E, N, K / g]."""
+    leaf, round_leaf = _LEAF, _round_leaf
+    if is_trusted("rounding", _kernel_agrees, weight.device):
+        from moequant.algorithms import gpu_rounding
+
+        leaf, round_leaf = gpu_rounding.LEAF, gpu_rounding.round_leaf
     # Transposed, so that a column of the weight is a contiguous row of every expert.
     targets = take_rows(weight.mT.contiguous(), inputs.order)  # [E, K, N]; ends as the codes
     errors = targets.clone()  # starts as the weight and ends as Δ
     groups = inputs.order // grid.group_size
     scales = scales.mT.contiguous()  # [E, G, N]
     experts = torch.arange(len(weight), device=weight.device)[:, None]
-    for start in range(0, weight.shape[-1], _LEAF):
-        stop = start + _LEAF
+    for start in range(0, weight.shape[-1], leaf):
+        stop = start + leaf
         span = slice(start, stop)
         steps = scales[experts, groups[:, span]]
-        _round_leaf(targets[:, span], errors[:, span], steps, inputs.feedback[:, span, span], grid)
+        round_leaf(targets[:, span], errors[:, span], steps, inputs.feedback[:, span, span], grid)
         # As in a binary tree: each finished run of 2^n columns passes its error to the next run of that length.
         width = stop & -stop
         done, following = slice(stop - width, stop), slice(stop, stop + width)
@@ -41,3 +47,22 @@ def _round_leaf(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor
     for k, (target, error, step, spread) in enumerate(columns, 1):
         error.addcmul_(grid.round_(target.div_(step)), step, value=-1)
         targets[:, k:].addcmul_(spread[:, k:], error)
+
+
+def _kernel_agrees(device: torch.device) -> bool:
+    """On small multiples of 1/8. Their sums are exact in any order, so every bit must agree, ties included."""
+    from moequant.algorithms import gpu_rounding
+
+    generator, columns = torch.Generator().manual_seed(0), gpu_rounding.LEAF - 1
+
+    def eighths(low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, (2, *shape), generator=generator, device="cpu").to(device) / 8
+
+    weight, steps = eighths(-32, 32, columns + 1, 11), eighths(-3, 3, columns, 11) * 2 + 1 / 8
+    feedback = eighths(-1, 2, columns, columns).triu(1) + torch.eye(columns, device=device)
+    results = []
+    for round_leaf in (_round_leaf, gpu_rounding.round_leaf):
+        results.append(torch.stack((weight, weight)))
+        targets, errors = results[-1][:, :, 1:]
+        round_leaf(targets, errors, steps, feedback, Grid(4, 32, torch.float32))
+    return torch.equal(*results)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moequant.algorithms.first_use import is_trusted
+
 _CACHED_ELEMENTS = 1 << 16  # the search makes many passes; on a processor they should stay in its L2 cache
 _RANGE_OF_BOTH_HALVES = (2.0**-24, 65280.0)  # fp16's least number, and the greatest bf16 that it holds
 
@@ -59,15 +61,13 @@ def search_scales(weight: Tensor, importance: Tensor | None, grid: Grid, reaches
     groups = weight.unflatten(-1, (-1, grid.group_size))  # [E, N, G, g]
     levels = torch.tensor(reaches, device=weight.device).view(-1, 1, 1, 1) * grid.low
     candidates = grid.storable(signed_peaks(groups) / levels)  # [C, E, N, G]
-    errors = torch.empty_like(candidates)
     roots = None if importance is None else importance.sqrt().unflatten(-1, (1, -1, grid.group_size))
-    for part in _cached_parts(weight):
-        block, inverses = groups[part], candidates[:, *part, :, None].reciprocal()
-        steps, codes = torch.empty_like(block), torch.empty_like(block)
-        for inverse, error in zip(inverses, errors[:, *part], strict=True):
-            torch.mul(block, inverse, out=steps)
-            steps -= torch.round(steps, out=codes).clamp_(grid.low, grid.high)
-            torch.linalg.vector_norm(steps if roots is None else steps.mul_(roots[part[0]]), dim=-1, out=error)
+    if is_trusted("scale search", _kernel_agrees, weight.device, grid, roots is not None):
+        from moequant.algorithms import gpu_rounding
+
+        errors = gpu_rounding.rounding_errors(groups, candidates, roots, grid)
+    else:
+        errors = _rounding_errors(groups, candidates, roots, grid)
     return candidates.gather(0, errors.mul_(candidates.abs()).min(0, keepdim=True).indices)[0]
 
 
@@ -79,6 +79,29 @@ def round_to_nearest(weight: Tensor, scales: Tensor, grid: Grid) -> Tensor:
 def expand(codes: Tensor, scales: Tensor) -> Tensor:
     """The weight that codes [E, N, K] and scales [E, N, K / g] stand for."""
     return (codes.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2)
+
+
+def _rounding_errors(groups: Tensor, candidates: Tensor, roots: Tensor | None, grid: Grid) -> Tensor:
+    """[C, E, N, G], in steps, for groups [E, N, G, g], scales [C, E, N, G] and importance's roots [E, 1, G, g]."""
+    errors = torch.empty_like(candidates)
+    for part in _cached_parts(groups.flatten(-2)):
+        block, inverses = groups[part], candidates[:, *part, :, None].reciprocal()
+        steps, codes = torch.empty_like(block), torch.empty_like(block)
+        for inverse, error in zip(inverses, errors[:, *part], strict=True):
+            torch.mul(block, inverse, out=steps)
+            steps -= torch.round(steps, out=codes).clamp_(grid.low, grid.high)
+            torch.linalg.vector_norm(steps if roots is None else steps.mul_(roots[part[0]]), dim=-1, out=error)
+    return errors
+
+
+def _kernel_agrees(device: torch.device, grid: Grid, weighted: bool) -> bool:
+    from moequant.algorithms import gpu_rounding
+
+    shape = 2, 23, 3, grid.group_size
+    groups = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
+    candidates = torch.stack([signed_peaks(groups) / (reach * grid.low) for reach in (0.9, 1.3)])
+    probe = groups, candidates, groups[:, :1].abs() if weighted else None, grid
+    return torch.allclose(gpu_rounding.rounding_errors(*probe), _rounding_errors(*probe), rtol=1e-3)
 
 
 def _cached_parts(weight: Tensor) -> list[tuple[slice, slice]]:

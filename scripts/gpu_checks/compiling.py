@@ -22,6 +22,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from moequant.algorithms import gpu_rounding
+from moequant.algorithms.grid import Grid
 from moequant.kernels.gpu import modules, router, tiles
 from moequant.kernels.routing import Routing
 from scripts.gpu_checks.emulator import GPUS
@@ -142,6 +144,18 @@ def compile_shipped(gpu, dtype, bits, group_size, shape):
     with compiling_for(gpu) as kernels:
         router.route(empty(8, experts), Routing(top_k))
         router.route(empty(8, 256), Routing(8, "sigmoid", groups=8, groups_kept=4), empty(256, dtype=torch.float32))
+    yield from ({"tile": None, **inspect(kernel)} for kernel in kernels)
+    yield from compile_solver(gpu, group_size)
+
+
+def compile_solver(gpu, group_size):
+    """A report on each kernel of the solver. Sizes and bits are arguments, so these few are all there are."""
+    grid = Grid(4, group_size, torch.bfloat16)
+    square, groups, scales = (torch.empty(s, device="meta") for s in ((2, 8, 8), (2, 1, 3, group_size), (6, 2, 1, 3)))
+    with compiling_for(gpu) as kernels:
+        gpu_rounding.round_leaf(square, square, square, square, grid)
+        for roots in (groups, None):
+            gpu_rounding.rounding_errors(groups, scales, roots, grid)
     yield from ({"tile": None, **inspect(kernel)} for kernel in kernels)
 
 

@@ -18,6 +18,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
+from moequant.algorithms import first_use
 from moequant.kernels import dispatch
 from moequant.kernels.gpu import decode, tiles
 
@@ -44,6 +45,8 @@ def emulated_gpu():
             (tiles, "describe", lambda device: GPUS["H100"]),
             (dispatch, "_on_gpu", lambda device: True),
             (dispatch, "_verdicts", {}),
+            (first_use, "_on_gpu", lambda device: True),
+            (first_use, "_verdicts", {}),
         ):
             stack.enter_context(patch.object(owner, name, replacement))
         # The interpreter passes constant arguments as plain integers, which meet constexprs.
@@ -64,7 +67,7 @@ def _patch_tensor(tensor, scope):
 
 def _launch(kernel, *args, **kwargs):
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-    spans = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
+    spans = [(tensor.data_ptr(), tensor.data_ptr() + _extent(tensor)) for tensor in tensors]
 
     def checked(method, mask_position):
         def access(builder, pointers, *rest, **options):
@@ -82,6 +85,12 @@ def _launch(kernel, *args, **kwargs):
             _interpreted(kernel.fn).run(*args, **kwargs)
     finally:
         library.restore()
+
+
+def _extent(tensor):
+    """Bytes from its first element to the end of its last. A slice has gaps in between."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
 def _from_bf16(bits):

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from moequant.algorithms.curvature import factor
+from moequant.algorithms.grid import absmax_scales
 from moequant.packing import PackedWeight
 
 
@@ -44,6 +46,21 @@ def random_inputs(shape, tokens, skewed=False, dtype=torch.bfloat16, device="cpu
     ids = (popularity / torch.empty(tokens, shape.experts, device=device).exponential_()).topk(shape.top_k).indices
     weights = torch.randn(tokens, shape.top_k, device=device).softmax(-1)
     return torch.randn(tokens, shape.hidden, device=device).to(dtype), ids, weights
+
+
+def random_rounding(experts, rows, columns, grid, device):
+    """A weight, scales of either sign, and the factor of inputs whose channels share a few directions."""
+    weight = torch.randn(experts, rows, columns, device=device)
+    scales = absmax_scales(weight, grid)
+    shared = torch.randn(experts, columns, columns // 4, device=device) / columns**0.5
+    hessian = shared @ shared.mT
+    order = hessian.diagonal(dim1=1, dim2=2).argsort(descending=True)
+    return weight, scales * (2 * torch.randint_like(scales, 2) - 1), factor(hessian, order, 0.3)
+
+
+def same_rows(actual, expected):
+    """The share of rows that are equal. Summing in another order can tip a near tie, and the rest of its row."""
+    return (actual == expected).all(-1).float().mean().item()
 
 
 def worst_error(actual, expected):

@@ -1,11 +1,21 @@
 """Where to compute, in which dtype, and how much at once."""
 
 import os
+from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 import torch
 
 from moequant.errors import MoequantError
+from moequant.launch import current_launch
+
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller, which version 2 leaves unnamed: the files of the limit and the usage, and the prefix in memory.stat.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -40,10 +50,29 @@ def limit_kernel_caches() -> None:
 
 
 def free_memory(device: torch.device) -> int:
+    """Bytes that this process may still take. The ranks on one machine get equal shares of its memory."""
     if device.type == "cpu":
-        return psutil.virtual_memory().available
+        return min([psutil.virtual_memory().available, *_free_in_cgroups()]) // current_launch().local_count
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _free_in_cgroups() -> Iterator[int]:
+    """What is left under each limit that a container or a batch system has set on this process or a group above it."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        (*names, prefix), own = _CGROUP_FILES[controller], Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            folder = _CGROUP_ROOT / controller / group
+            try:
+                limit, usage = (int((folder / name).read_text()) for name in names)
+                counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            except (OSError, ValueError):  # not visible from inside the container, or a limit of "max"
+                continue
+            cached = sum(int(counters.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+            yield max(0, limit - usage + cached)  # cached files count as usage, but give way
 
 
 def solver_elements(device: torch.device) -> int:

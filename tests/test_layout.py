@@ -17,7 +17,9 @@ LEVELS = [
     {"models"},
     {"checkpoint"},
     {"algorithms", "kernels"},
-    {"packing", "recipe", "devices", "progress", "sizes"},
+    {"ranks"},
+    {"packing", "recipe", "devices", "overlap", "progress", "sizes"},
+    {"launch"},
     {"errors"},
 ]
 

@@ -11,13 +11,13 @@ from moequant.calibration.documents import read_documents
 from moequant.calibration.windows import BUNDLED, HELD_OUT, SELF, WindowReader, Windows
 from moequant.checkpoint.manifest import FORMAT_VERSION, library_versions
 from moequant.checkpoint.reader import Checkpoint, is_finite
-from moequant.devices import choose_device
 from moequant.errors import MoequantError
 from moequant.models.granite import as_written
 from moequant.models.rotated import Rotated, residual_obstacle, values_obstacle
 from moequant.models.stored import StoredModel
 from moequant.plan import Plan
 from moequant.progress import Progress
+from moequant.ranks import ALONE, Ranks
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Job:
     data: list[Windows]
     rotation_seed: int | None  # if the residual stream is rotated
     device: torch.device
+    ranks: Ranks
 
     def __str__(self) -> str:
         architecture, plan = self.model.architecture, self.plan
@@ -35,9 +36,10 @@ class Job:
             f", dense matrices in {plan.dense.bits} bits with groups of {plan.dense.group_size}" if plan.dense else ""
         )
         tokens = f" on {sum(each.ids.numel() for each in self.data):,} tokens" if self.data else ""
+        place = f"{self.ranks.count} {self.device.type} ranks" if self.ranks.count > 1 else self.device
         return (
             f"{len(architecture.moe_layers)} layers of {architecture.num_experts} experts in 4 bits with groups of "
-            f"{plan.experts.group_size}{dense}; {self.recipe_name}{tokens}, on {self.device}."
+            f"{plan.experts.group_size}{dense}; {self.recipe_name}{tokens}, on {place}."
         )
 
     def manifest(self) -> dict[str, Any]:
@@ -70,11 +72,18 @@ class Job:
             ],
         }
 
+    def settings(self) -> dict[str, Any]:
+        """What must be the same on every rank. Each machine may have its own copy of the source, under any name."""
+        manifest, source = self.manifest(), self.model.checkpoint
+        del manifest["data"]  # it comes from rank 0
+        return manifest | {"source": source.tensors.size, "config": source.config}
+
     def fingerprint(self) -> dict[str, Any]:
         """What must be the same for an interrupted run to be continued."""
         source = self.model.checkpoint
         changed = {file: (source.folder / file).stat().st_mtime_ns for file in source.tensors.files}
-        return self.manifest() | {"config": source.config, "weights": changed, "device": self.device.type}
+        machine = {"device": self.device.type, "ranks": self.ranks.count}
+        return self.manifest() | {"config": source.config, "weights": changed} | machine
 
 
 def open_source(name: str | Path) -> StoredModel:
@@ -96,19 +105,23 @@ def prepare_job(
     device: str | torch.device | None,
     trust_remote_code: bool,
     progress: Progress,
+    ranks: Ranks = ALONE,
 ) -> Job:
-    chosen = choose_device(device)
+    chosen = ranks.take_device(device)
     sources = [str(each) for each in ([data] if isinstance(data, str | Path) else data or ())]
-    _check_sources(sources, plan)  # before the weights are downloaded
+    ranks.from_first(lambda: _check_sources(sources, plan))  # before the weights are downloaded
     source.used_tensors()  # fails if any is missing
     for name, weight in source.outer().items():
         if not is_finite(weight):
             raise MoequantError(f"{name} of the source holds NaN or infinity")
-    windows = _calibration_data(WindowReader(source, chosen, trust_remote_code), sources, plan, progress)
+    reader = WindowReader(source, chosen, trust_remote_code)
+    windows = ranks.from_first(lambda: _calibration_data(reader, sources, plan, progress))
     if source.checkpoint.has_tokenizer:
         source.checkpoint.tokenizer(trust_remote_code)  # the final check needs it: fail now, not after the run
     model, seed = _rotated(source, plan, chosen, progress)
-    return Job(model, plan, recipe_name, windows, seed, chosen)
+    job = Job(model, plan, recipe_name, windows, seed, chosen, ranks)
+    ranks.require_same(job.settings())
+    return job
 
 
 def _check_sources(sources: list[str], plan: Plan) -> None:

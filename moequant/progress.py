@@ -20,4 +20,10 @@ class Progress:
         warnings.warn(message, stacklevel=2)
 
 
+class _Mute(Progress):
+    def warn(self, message: str) -> None:
+        pass
+
+
 SILENT = Progress()
+MUTE = _Mute()  # for every rank but the first, which gives the same warnings

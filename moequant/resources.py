@@ -13,19 +13,33 @@ from moequant.job import Job
 from moequant.sizes import format_size
 
 _HESSIAN_COPIES = 4  # as gathered, reordered, factored and reversed
+_HOST = torch.device("cpu")
+_LAYERS_TO_OVERLAP = 3  # on the host: one in use, one being read, and packed ones being joined and written
 
 
 def require_room(job: Job, output: Path) -> None:
+    job.ranks.from_first(lambda: _require_disk(job, output))
+    # A layer passes through the host on its way to a GPU. Without a GPU, the second entry replaces the first.
+    for device, needed in {_HOST: _layer_size(job), job.device: least_memory(job)}.items():
+        if needed > (free := free_memory(device)):
+            each = " for each rank" if job.ranks.count > 1 else ""
+            raise MoequantError(
+                f"one layer needs at least {format_size(needed)} of memory, and {device} has {format_size(free)} "
+                f"free{each}"
+            )
+
+
+def can_overlap(job: Job) -> bool:
+    """Whether to read and write while computing. A processor has no idle time to fill, so it keeps its memory."""
+    return job.device.type != "cpu" and free_memory(_HOST) > _LAYERS_TO_OVERLAP * _layer_size(job)
+
+
+def _require_disk(job: Job, output: Path) -> None:
     written = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())  # by an interrupted run
     needed, free = disk_needed(job) - written, shutil.disk_usage(output).free
     if needed > free:
         raise MoequantError(
             f"the run needs {format_size(needed)} more on the disk of {output}, which has {format_size(free)} free"
-        )
-    needed, free = least_memory(job), free_memory(job.device)
-    if needed > free:
-        raise MoequantError(
-            f"one layer needs at least {format_size(needed)} of memory, and {job.device} has {format_size(free)} free"
         )
 
 
@@ -37,13 +51,19 @@ def disk_needed(job: Job) -> int:
     tape = 0
     if gradients := job.plan.recipe.stages.gradients:
         tape = min(tokens, gradients.tokens_per_channel * architecture.hidden_size) * len(architecture.layers)
-    return max(output + 4 * tokens * token_size, tape * token_size)  # the tape is gone before the first shard
+    copies = 3 + job.ranks.count  # two saved states, the stream, and on every rank the experts' inputs
+    return max(output + copies * tokens * token_size, tape * token_size)  # the tape is gone before the first shard
 
 
 def least_memory(job: Job) -> int:
     """A floor, so that no job that could run is refused: the largest layer, and the Hessians held with it."""
     architecture = job.model.architecture
-    layer = max(sum(math.prod(weight.shape) for weight in each.parameters()) for each in architecture.layers)
     width = architecture.expert_width
     hessians = architecture.num_experts * width**2 + _HESSIAN_COPIES * max(width, architecture.hidden_size) ** 2
-    return layer * job.model.checkpoint.dtype.itemsize + bool(job.data) * hessians * torch.float32.itemsize
+    return _layer_size(job) + bool(job.data) * hessians * torch.float32.itemsize
+
+
+def _layer_size(job: Job) -> int:
+    layers = job.model.architecture.layers
+    elements = max(sum(math.prod(weight.shape) for weight in each.parameters()) for each in layers)
+    return elements * job.model.checkpoint.dtype.itemsize

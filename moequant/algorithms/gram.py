@@ -19,6 +19,11 @@ class Gram:
         self._weight = torch.zeros(experts, device=device)
         self._precise, self._stripe = precise, max(_STRIPE, size // 8)
 
+    @property
+    def sums(self) -> tuple[Tensor, Tensor]:
+        """Adding another Gram's to these, in place, is the same as adding its rows."""
+        return self._upper, self._weight
+
     def add(self, expert: int, rows: Tensor, weights: Tensor | None = None) -> None:
         """rows [n, K], weights [n]."""
         if rows.dtype == torch.float16:

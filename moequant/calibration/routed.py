@@ -33,6 +33,10 @@ class Routed:
     def _slots_by_expert(self) -> tuple[Tensor, ...]:
         return self.ids.flatten().argsort(stable=True).split(self.counts.tolist())
 
+    def within(self, tokens: slice) -> "Routed":
+        """Of those tokens alone, numbered from zero."""
+        return Routed(self.inputs[tokens], self.ids[tokens], self.gates[tokens], self.num_experts)
+
     def pieces(self, expert: int) -> Iterator[tuple[Tensor, Tensor]]:
         """One expert's slots and their tokens, a few thousand at a time."""
         slots = self._slots_by_expert[expert]

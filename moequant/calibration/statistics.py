@@ -13,6 +13,7 @@ from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.models.families import ATTENTION_NORM, Site
 from moequant.models.streamed import Layer, batches
+from moequant.ranks import ALONE, Ranks
 
 _SINK_NORM = 20  # times the median residual norm; real sinks reach hundreds or thousands
 _SINK_WEIGHT = 128  # every later token reads a sink's keys and values, so an error there is made many times over
@@ -25,7 +26,7 @@ SUPER_PEAK = 50  # times the median expert's largest activation
 class ExpertStatistics:
     routed: Routed
     weights: Tensor  # [T * k]: how much each slot counts
-    neurons: Gram  # of down's inputs
+    neurons: Gram | None  # of down's inputs, if they were asked for
     peaks: Tensor  # [E, I]: the largest magnitude of each neuron
     precise: bool
 
@@ -34,6 +35,11 @@ class ExpertStatistics:
         """Those that make the massive activations of attention sinks."""
         peaks = self.peaks.amax(1)
         return (peaks > SUPER_PEAK * peaks[self.routed.counts > 0].median()).nonzero()[:, 0].tolist()
+
+    def neuron_hessians(self, experts: slice) -> Tensor:
+        """[experts, I, I]."""
+        assert self.neurons
+        return self.neurons.mean(experts)
 
     def input_hessians(self, experts: slice) -> Tensor:
         """[experts, H, H], computed now: those of all experts at once could outweigh the layer."""
@@ -65,40 +71,53 @@ class LayerStatistics:
 
 
 class Observer:
-    """Layers are run with the source's weights, so that no layer is fitted to another's rounding noise."""
+    """Layers are run with the source's weights, so that no layer is fitted to another's rounding noise.
+
+    Each rank runs its own rows, and all end with the statistics of all rows. The experts' inputs [T, H] are exchanged
+    whole, since at the default token budget they are no larger than the Hessians [E, H, H] that are made from them.
+    """
 
     def __init__(
-        self, architecture: Architecture, allocate: Callable[[int, int], Tensor], weigh_tokens: bool, precise: bool
+        self,
+        architecture: Architecture,
+        allocate: Callable[..., Tensor],
+        weigh_tokens: bool,
+        precise: bool,
+        ranks: Ranks = ALONE,
+        neuron_hessians: bool = True,
     ) -> None:
-        self._architecture, self._allocate = architecture, allocate
-        self._weigh_tokens, self._precise = weigh_tokens, precise
+        self._architecture, self._allocate, self._ranks = architecture, allocate, ranks
+        self._weigh_tokens, self._precise, self._neuron_hessians = weigh_tokens, precise, neuron_hessians
 
     @torch.no_grad()
     def observe(self, layer: Layer, hidden: Tensor, sites: Sequence[Site]) -> LayerStatistics:
         """Advance hidden [rows, length, H] through the layer in place, watching its experts and the given sites."""
-        architecture = self._architecture
-        statistics = LayerStatistics(tokens=hidden.shape[0] * hidden.shape[1])
+        architecture, ranks = self._architecture, self._ranks
+        spans = ranks.spans(hidden.shape[0] * hidden.shape[1])
+        statistics = LayerStatistics(tokens=spans[-1].stop)
         with ExitStack() as stack:
             grams = {site: self._watch(layer, site, hidden, stack) for site in sites}
             if layer.index in architecture.moe_layers:
                 # Unless we know that the experts' output is simply added to the stream, the layer is run again.
-                stream = hidden if architecture.family.listed else hidden.clone()
-                routed = self._route(layer, stream)
-                statistics.experts = self._run_experts(layer, routed, stream.flatten(0, 1))
+                stream = hidden if architecture.family.listed else self._allocate(*hidden.shape).copy_(hidden)
+                routed = self._route(layer, stream, spans)
+                statistics.experts = self._run_experts(layer, routed, stream.flatten(0, 1), spans[ranks.rank])
                 stack.close()
                 if not architecture.family.listed:
                     layer.advance(hidden)
             else:
                 layer.advance(hidden)
+        ranks.sum_(*(total for gram in grams.values() for total in gram.sums))
         statistics.hessians = {site: gram.mean() for site, gram in grams.items()}
 
-        statistics.sinks = _sinks(hidden)
-        peaks = [*hidden.aminmax(), *([statistics.experts.peaks.max()] if statistics.experts else [])]
+        statistics.sinks = self._sinks(hidden)
+        peaks = list(hidden.aminmax()) if len(hidden) else []
+        peaks += [statistics.experts.peaks.max()] if statistics.experts else []
         if not all(peak.isfinite() for peak in peaks):
             raise MoequantError(
                 f"layer {layer.index} of the source gives values that are not finite, in {hidden.dtype}"
             )
-        statistics.peak_activation = max(abs(peak.item()) for peak in peaks)
+        statistics.peak_activation = max(ranks.gather(max((abs(peak.item()) for peak in peaks), default=0.0)))
         return statistics
 
     def _watch(self, layer: Layer, site: Site, hidden: Tensor, stack: ExitStack) -> Gram:
@@ -106,7 +125,7 @@ class Observer:
         gram = Gram(1, reader.get_parameter("weight").shape[1], layer.device, precise=True)
         weights = None
         if self._weigh_tokens and site.maker == ATTENTION_NORM:
-            sinks = _sinks(hidden)
+            sinks = self._sinks(hidden)[self._ranks.spans(len(hidden))[self._ranks.rank]]
             sinks[:, 0] = True  # it draws attention even in the layers before its norm grows
             by_row = torch.where(sinks, min(_SINK_WEIGHT, hidden.shape[1] / 4 + 1), 1.0).to(layer.device)
             weights = (by_row[rows].flatten() for rows in batches(hidden, layer.device))
@@ -118,16 +137,17 @@ class Observer:
         stack.callback(reader.register_forward_pre_hook(record).remove)
         return gram
 
-    def _route(self, layer: Layer, hidden: Tensor) -> Routed:
-        architecture, tokens = self._architecture, hidden.shape[0] * hidden.shape[1]
+    def _route(self, layer: Layer, hidden: Tensor, spans: Sequence[slice]) -> Routed:
+        """Of all ranks' tokens, which lie in `spans`."""
+        architecture, ranks, tokens = self._architecture, self._ranks, hidden.shape[0] * hidden.shape[1]
         if architecture.family.scales_expert_input and architecture.top_k > 1:
             raise MoequantError(f"{architecture.name} is not supported: this family is calibrated at top-1 only")
-        inputs = self._allocate(tokens, architecture.hidden_size)
+        inputs = self._allocate(spans[-1].stop, architecture.hidden_size)
         ids: list[Tensor] = []
         gates: list[Tensor] = []
 
         def record(batch: Tensor, batch_ids: Tensor, batch_gates: Tensor) -> None:
-            start = sum(map(len, ids))
+            start = spans[ranks.rank].start + sum(map(len, ids))
             inputs[start : start + len(batch)] = batch
             ids.append(batch_ids)
             gates.append(batch_gates.float())
@@ -139,22 +159,33 @@ class Observer:
                 f"layer {layer.index} routed {seen:,} slots for {tokens:,} tokens at top-{architecture.top_k}, so its "
                 "experts cannot be calibrated"
             )
-        return Routed(inputs, torch.cat(ids), torch.cat(gates), architecture.num_experts)
+        ranks.fill_(inputs, spans)
+        return Routed(inputs, ranks.concat(ids), ranks.concat(gates), architecture.num_experts)
 
-    def _run_experts(self, layer: Layer, routed: Routed, stream: Tensor) -> ExpertStatistics:
-        architecture = self._architecture
+    def _run_experts(self, layer: Layer, routed: Routed, stream: Tensor, own_tokens: slice) -> ExpertStatistics:
+        architecture, own = self._architecture, routed.within(own_tokens)
         gate_up, down = (layer.module.get_parameter(name) for name in (architecture.gate_up, architecture.down))
-        gates = routed.gates.flatten()
-        weights = gates.abs() if self._weigh_tokens else torch.ones_like(gates)
-        neurons = Gram(architecture.num_experts, architecture.expert_width, layer.device, self._precise)
-        peaks = torch.zeros(architecture.num_experts, architecture.expert_width, device=layer.device)
+        weights = routed.gates.abs() if self._weigh_tokens else torch.ones_like(routed.gates)
+        own_gates, own_weights = own.gates.flatten(), weights[own_tokens].flatten()
+        shape = architecture.num_experts, architecture.expert_width
+        neurons = Gram(*shape, layer.device, self._precise) if self._neuron_hessians else None
+        peaks = torch.zeros(shape, device=layer.device)
         for expert in range(architecture.num_experts):
-            for slots, tokens in routed.pieces(expert):
-                activations, output = expert_forward(take(routed.inputs, tokens), gate_up[expert], down[expert])
-                add(stream, tokens, output.mul_(gates[slots, None].to(output.dtype)))
-                neurons.add(expert, activations, self._capped(activations, weights[slots]))
+            for slots, tokens in own.pieces(expert):
+                activations, output = expert_forward(take(own.inputs, tokens), gate_up[expert], down[expert])
+                add(stream, tokens, output.mul_(own_gates[slots, None].to(output.dtype)))
+                if neurons:
+                    neurons.add(expert, activations, self._capped(activations, own_weights[slots]))
                 peaks[expert] = torch.maximum(peaks[expert], activations.abs_().amax(0))
-        return ExpertStatistics(routed, weights, neurons, peaks, self._precise)
+        self._ranks.max_(peaks)
+        if neurons:
+            self._ranks.sum_(*neurons.sums)
+        return ExpertStatistics(routed, weights.flatten(), neurons, peaks, self._precise)
+
+    def _sinks(self, hidden: Tensor) -> Tensor:
+        """[rows, length], for the rows of all ranks."""
+        norms = self._ranks.concat([_norms(row)[None] for row in hidden])
+        return norms > _SINK_NORM * norms.median()
 
     def _capped(self, rows: Tensor, weights: Tensor | None) -> Tensor | None:
         """The weights [n] of rows [n, K], lowered for any row of massive activations."""
@@ -167,8 +198,3 @@ class Observer:
 
 def _norms(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32 if rows.dtype == torch.float16 else None).float()
-
-
-def _sinks(hidden: Tensor) -> Tensor:
-    norms = torch.stack([_norms(row) for row in hidden])
-    return norms > _SINK_NORM * norms.median()

@@ -1,6 +1,7 @@
 """The calibration tokens on their way through the model. Their state is saved after each layer, for resuming."""
 
 import math
+import os
 import tempfile
 from pathlib import Path
 
@@ -13,62 +14,83 @@ from moequant.calibration.gradients import curvature_file, sweep
 from moequant.calibration.statistics import LayerStatistics, Observer
 from moequant.checkpoint.output import OutputFolder
 from moequant.devices import free_memory
+from moequant.errors import MoequantError
 from moequant.models.families import Site
 from moequant.models.streamed import StreamedModel
 from moequant.progress import Progress
+from moequant.ranks import Ranks
 from moequant.recipe import Stages
 
 _SHARE_OF_FREE_MEMORY = 0.15  # for one array of activations; there are two
-_HOST_LIMIT = 2 << 30  # bytes; a larger array is mapped from a file, which the system keeps in memory if it can
+_HOST_LIMIT = 2 << 30  # bytes always allowed; the rest is mapped from a file, which the system caches if it can
 
 
 class CalibrationStream:
-    def __init__(self, model: StreamedModel, ids: Tensor, stages: Stages, folder: OutputFolder) -> None:
-        self._model, self._ids, self._stages, self._folder = model, ids, stages, folder
+    """Each rank carries its own share of the rows of ids [rows, length]."""
+
+    def __init__(self, model: StreamedModel, ids: Tensor, stages: Stages, folder: OutputFolder, ranks: Ranks) -> None:
+        self._model, self._ids, self._stages, self._folder, self._ranks = model, ids, stages, folder, ranks
         gptq = stages.gptq
         # 16-bit products are enough when the damping is well above their noise.
         hidden_size, architecture = model.architecture.hidden_size, model.architecture
         per_expert = ids.numel() * architecture.top_k / architecture.num_experts
         precise = gptq is not None and gptq.damping + gptq.shrinkage * hidden_size / per_expert < 0.3
-        self._observer = Observer(architecture, self._allocate, not gptq or gptq.weigh_tokens, precise)
+        self._observer = Observer(architecture, self._allocate, not gptq or gptq.weigh_tokens, precise, ranks)
         self._hidden = torch.empty(0)
 
-    def start(self, first_layer: int, dense: bool, progress: Progress) -> None:
+    def start(self, first_layer: int, dense: bool, overlap: bool, progress: Progress) -> None:
         """Get ready for `first_layer`: the layers before it were done by an earlier run."""
-        gradients, hidden_size = self._stages.gradients, self._model.architecture.hidden_size
-        if gradients and not first_layer and not curvature_file(self._folder, 0).exists():
+        gradients, hidden_size, ranks = self._stages.gradients, self._model.architecture.hidden_size, self._ranks
+        if gradients and not first_layer and not ranks.from_first(curvature_file(self._folder, 0).exists):
             rows = min(len(self._ids), math.ceil(gradients.tokens_per_channel * hidden_size / self._ids.shape[1]))
-            sweep(self._model, self._ids[torch.arange(rows) * len(self._ids) // rows], dense, self._folder, progress)
-        self._hidden = self._allocate(*self._ids.shape, hidden_size)
+            sample = self._ids[torch.arange(rows) * len(self._ids) // rows]
+            sweep(self._model, sample, dense, self._folder, ranks, overlap, progress)
+        ids = self._ids[ranks.share(len(self._ids))]
+        # Also when resuming: it loads what lies around the layers, which must not happen while one is read ahead.
+        self._hidden = self._model.embed(ids, self._allocate(*ids.shape, hidden_size))
         if first_layer:
-            with safe_open(self._state_file(first_layer), "pt") as file:
+            with safe_open(self._state_file(first_layer, ranks.rank), "pt") as file:
                 self._hidden.copy_(file.get_tensor("hidden"))
-        else:
-            self._model.embed(self._ids, self._hidden)
 
     def observe(self, index: int, weights: dict[str, Tensor], sites: list[Site]) -> LayerStatistics:
-        statistics = self._observer.observe(self._model.layer(index, weights), self._hidden, sites)
-        self._folder.write_tensors(self._state_file(index + 1), {"hidden": self._hidden})
-        return statistics
+        return self._observer.observe(self._model.layer(index, weights), self._hidden, sites)
+
+    def save(self, index: int) -> None:
+        """Keep the stream as the input of that layer. It must be done before the next `observe`."""
+        self._folder.write_tensors(self._state_file(index, self._ranks.rank), {"hidden": self._hidden})
 
     def curvature(self, index: int) -> dict[str, Tensor]:
         return load_file(curvature_file(self._folder, index)) if self._stages.gradients else {}
 
     def forget(self, index: int) -> None:
-        """Drop what was kept for a layer that is now finished."""
-        self._state_file(index).unlink(missing_ok=True)
+        """Drop what any rank kept for a layer that is now finished."""
+        for rank in range(self._ranks.count):
+            self._state_file(index, rank).unlink(missing_ok=True)
         curvature_file(self._folder, index).unlink(missing_ok=True)
 
-    def _state_file(self, index: int) -> Path:
-        return self._folder.work / f"input-{index}.safetensors"
+    def _state_file(self, index: int, rank: int) -> Path:
+        return self._folder.work / f"input-{index}-{rank}.safetensors"
 
     def _allocate(self, *shape: int) -> Tensor:
         """Activations live on the device if they are small, else in host memory, else on disk."""
         dtype, device = self._model.dtype, self._model.device
         size = math.prod(shape) * dtype.itemsize
-        if device.type != "cpu" and size < _SHARE_OF_FREE_MEMORY * free_memory(device):
-            return torch.empty(shape, dtype=dtype, device=device)
+        for place in (device, torch.device("cpu")) if device.type != "cpu" else ():
+            if size < _SHARE_OF_FREE_MEMORY * free_memory(place):
+                return torch.empty(shape, dtype=dtype, device=place)
         if size < _HOST_LIMIT:
             return torch.empty(shape, dtype=dtype)
         with tempfile.NamedTemporaryFile(dir=self._folder.work) as file:  # the mapping outlives the name
+            _reserve(file.fileno(), size, self._folder.path)
             return torch.from_file(file.name, shared=True, size=math.prod(shape), dtype=dtype).view(shape)
+
+
+def _reserve(descriptor: int, size: int, folder: Path) -> None:
+    """A write to a mapped file on a full disk raises no error: it kills the process."""
+    try:
+        if size and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(descriptor, 0, size)
+    except OSError as error:
+        raise MoequantError(
+            f"cannot spill activations to {folder} ({error}); the same command will resume the run"
+        ) from error

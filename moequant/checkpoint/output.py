@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from moequant.checkpoint.hub import read_json
 from moequant.errors import MoequantError
+from moequant.ranks import ALONE, Ranks
 
 WORK = ".moequant-work"  # inside the output while it is unfinished
 
@@ -52,11 +54,29 @@ class OutputFolder:
 
     @classmethod
     @contextlib.contextmanager
-    def claim(cls, path: Path) -> Iterator["OutputFolder"]:
+    def claim(cls, path: Path, ranks: Ranks = ALONE) -> Iterator["OutputFolder"]:
         """Hold the folder for one run. If the block ends well the output gets its config, and with that is complete.
 
-        If the block fails before it has written any tensors, no trace is left.
+        If the block fails before it has written any tensors, no trace is left. Rank 0 holds the folder for all, and
+        lets go only once all have stopped writing.
         """
+        holding = cls._hold(path) if ranks.is_first else contextlib.nullcontext(cls(path))
+        with holding as folder, ranks.together():
+            if ranks.count > 1:
+                folder._require_shared(ranks)
+            yield folder
+
+    def _require_shared(self, ranks: Ranks) -> None:
+        mark = self.work / ranks.from_first(lambda: f"mark-{uuid.uuid4().hex}")
+        ranks.from_first(mark.touch)
+        if not mark.exists():
+            raise MoequantError(
+                f"{self.path} is not the folder that rank 0 writes; the output must be on a disk that all ranks share"
+            )
+
+    @classmethod
+    @contextlib.contextmanager
+    def _hold(cls, path: Path) -> Iterator["OutputFolder"]:
         require_free(path)
         existed, folder = path.exists(), cls(path)
         folder.work.mkdir(parents=True, exist_ok=True)

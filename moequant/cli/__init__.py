@@ -11,6 +11,7 @@ from moequant import __version__
 from moequant.cli import bench, evaluate, generate, inspect, quantize, recipes, verify
 from moequant.cli.terminal import err, out
 from moequant.errors import MoequantError
+from moequant.launch import ReportedByFirstRank
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(inspect.inspect)
@@ -42,6 +43,8 @@ def main() -> None:
     warnings.showwarning = lambda message, *_: err.print(f"warning: {message}")  # type: ignore[assignment]
     try:
         app(prog_name="moequant")
+    except ReportedByFirstRank:
+        sys.exit(1)
     except (MoequantError, OSError) as error:
         err.print(f"error: {' '.join(str(error).split())}")
         sys.exit(1)

@@ -1,4 +1,5 @@
 import shlex
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,6 +9,7 @@ import moequant
 from moequant.cli.options import Data, Device, Model, TrustRemoteCode
 from moequant.cli.terminal import TerminalProgress, out
 from moequant.cli.verify import print_verification
+from moequant.launch import current_launch
 from moequant.recipe import DEFAULT_RECIPE, load_recipe
 from moequant.sizes import format_size
 
@@ -40,7 +42,11 @@ def quantize(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Write a 4-bit copy of a model, and verify it. The same command resumes an interrupted run."""
-    load_recipe(recipe).overridden(group_size=group_size, dense_bits=dense_bits)  # a slip shows before torch loads
+    launch = current_launch()
+    if launch.count == 1:  # a slip shows before torch loads; among several ranks, the others would wait for this one
+        load_recipe(recipe).overridden(group_size=group_size, dense_bits=dense_bits)
+    if launch.rank:
+        warnings.simplefilter("ignore")
     result = moequant.quantize(
         model,
         output,
@@ -56,7 +62,8 @@ def quantize(
         trust_remote_code=trust_remote_code,
         progress=TerminalProgress(),
     )
-    _print_summary(model, result)
+    if not launch.rank:
+        _print_summary(model, result)
 
 
 def _print_summary(model: str, result: "Result") -> None:

@@ -27,7 +27,11 @@ def measure_routing(
 ) -> dict[str, Any]:
     architecture, streamed = model.architecture, StreamedModel(model, device)
     observer = Observer(
-        architecture, lambda *shape: torch.empty(shape, dtype=streamed.dtype), weigh_tokens=False, precise=False
+        architecture,
+        lambda *shape: torch.empty(shape, dtype=streamed.dtype),
+        weigh_tokens=False,
+        precise=False,
+        neuron_hessians=False,
     )
     ids = torch.cat([windows.ids for windows in data])
     hidden, layers = streamed.embed(ids), []

@@ -1,4 +1,4 @@
-"""Solving a layer's routed experts, as many at once as fit."""
+"""Solving a layer's routed experts, as many at once as fit. Each rank solves its own share of them."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from moequant.algorithms.two_sided import RowFeedback
 from moequant.calibration.statistics import ExpertStatistics
 from moequant.devices import solver_elements
 from moequant.packing import PackedWeight
+from moequant.ranks import Ranks
 from moequant.recipe import Recipe
 from moequant.solver.folds import search_scales
 from moequant.solver.rounding import Inputs, round_weight
@@ -29,11 +30,13 @@ class ExpertSolver:
         grid: Grid,
         recipe: Recipe,
         device: torch.device,
+        ranks: Ranks,
     ) -> None:
         """gate_up is [E, 2I, H] and down is [E, H, I]."""
         self._gate_up, self._down, self._statistics = gate_up, down, statistics
         self._grid, self._recipe, self._device = grid, recipe, device
         self._count, self._hidden_size, self._width = down.shape
+        self._ranks, self._own = ranks, ranks.share(self._count)
         self._pooled = statistics.pooled_hessian() if statistics else None
         self._report: dict[str, Any] = {"error": {"gate_up": [], "down": []}}
 
@@ -52,7 +55,7 @@ class ExpertSolver:
         common = self._common_neuron_scales()
         # Two-sided rounding takes a few rows at a time, so it needs more experts at once to keep its arrays long.
         down_elements = max(self._width, self._hidden_size) * self._width // (2 if outputs else 1)
-        for part in self._parts(slice(0, self._count), down_elements):
+        for part in self._parts(self._own, down_elements):
             down, inputs = self._prepare_down(part, common)
             downs.append(self._round("down", down, inputs, outputs))
             for piece in self._parts(part, max(2 * self._width, self._hidden_size) * self._hidden_size):
@@ -62,7 +65,23 @@ class ExpertSolver:
                 if input_scales is not None:
                     gate_up, gate_up_inputs = gate_up.mul_(input_scales), gate_up_inputs.scaled(input_scales)
                 gate_ups.append(self._round("gate_up", gate_up, gate_up_inputs, None))
-        return PackedWeight.cat(gate_ups, 0), PackedWeight.cat(downs, 0), self._report | self._routing_report()
+        return self._joined(gate_ups), self._joined(downs), self._joined_report() | self._routing_report()
+
+    def _joined(self, parts: list[PackedWeight]) -> PackedWeight:
+        """The experts of all ranks. `parts` is emptied, so that only one stack at a time is held twice."""
+        words = self._ranks.concat([part.words for part in parts])
+        scales = self._ranks.concat([part.scales for part in parts])
+        parts.clear()
+        return PackedWeight(words, scales, self._grid.bits)
+
+    def _joined_report(self) -> dict[str, Any]:
+        joined, *others = self._ranks.gather(self._report)
+        for other in others:
+            for name, errors in other.pop("error").items():
+                joined["error"][name] += errors
+            for key, entries in other.items():
+                joined.setdefault(key, []).extend(entries)
+        return joined
 
     def _parts(self, experts: slice, elements_each: int) -> list[slice]:
         step = max(1, solver_elements(self._device) // elements_each)
@@ -73,7 +92,7 @@ class ExpertSolver:
         down, awq = self._down[part].to(self._device, torch.float32, copy=True), self._recipe.stages.awq
         if not self._statistics:
             return down, Inputs()
-        hessian = self._statistics.neurons.mean(part)
+        hessian = self._statistics.neuron_hessians(part)
         # Neurons differ from expert to expert, so all that one can borrow is that they count alike.
         level = hessian.diagonal(dim1=1, dim2=2).mean(1)
         prior = torch.eye(self._width, device=self._device) * torch.where(level > 0, level, 1)[:, None, None]
@@ -100,7 +119,7 @@ class ExpertSolver:
         awq = self._recipe.stages.awq
         if not awq or awq.per_expert or not self._statistics:
             return None
-        pooled = sum(self._statistics.neurons.mean(slice(e, e + 1)) for e in range(self._count))
+        pooled = sum(self._statistics.neuron_hessians(slice(e, e + 1)) for e in range(self._count))
         assert isinstance(pooled, Tensor)
         inputs = Inputs.of(pooled, self._statistics.routed.ids.numel(), self._hidden_size, self._recipe)
         squares = relative_rows(self._down, most=max(8, 1024 // self._count)).flatten(0, 1)[None].to(self._device)
@@ -132,7 +151,7 @@ class ExpertSolver:
 
     def _round(self, name: str, weight: Tensor, inputs: Inputs, outputs: RowFeedback | None) -> PackedWeight:
         packed, errors = round_weight(weight, inputs, outputs, self._grid, self._recipe)
-        first = len(self._report["error"][name])
+        first = self._own.start + len(self._report["error"][name])
         self._report["error"][name] += [round(error, 4) for error in errors.tolist()]
         for expert, extra in enumerate(inputs.factor.extra_damping.tolist() if inputs.factor else (), first):
             if extra:

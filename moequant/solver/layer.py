@@ -1,5 +1,6 @@
 """Solving one decoder layer: fold the scales in, then round the dense matrices and the experts."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from moequant.checkpoint.reader import Weight
 from moequant.models.architecture import Architecture
 from moequant.models.families import FEED_FORWARD_NORM, Site
 from moequant.plan import Plan
+from moequant.ranks import ALONE, Ranks
 from moequant.solver.experts import ExpertSolver
 from moequant.solver.folds import fold, search_scales
 from moequant.solver.rounding import Inputs, round_weight
@@ -34,8 +36,9 @@ def solve_layer(
     plan: Plan,
     scale_dtype: torch.dtype,
     device: torch.device,
+    ranks: Ranks = ALONE,
 ) -> tuple[dict[str, Weight], dict[str, Any]]:
-    """The layer's weights as they are to be written, and its entry in the manifest."""
+    """The layer's weights as they are to be written, and its entry in the manifest. All ranks get the whole."""
     recipe, weights, curvature = plan.recipe, dict(source), {name: g.to(device) for name, g in curvature.items()}
     report: dict[str, Any] = {"index": index}
     inputs = {
@@ -48,7 +51,7 @@ def solve_layer(
     if index in architecture.moe_layers:
         grid = Grid(plan.experts.bits, plan.experts.group_size, scale_dtype, plan.format.half_scales)
         stacks = weights[architecture.gate_up], weights[architecture.down]
-        experts = ExpertSolver(*stacks, statistics.experts if statistics else None, grid, recipe, device)
+        experts = ExpertSolver(*stacks, statistics.experts if statistics else None, grid, recipe, device, ranks)
 
     for site in architecture.sites(index) if recipe.stages.awq else ():
         assert recipe.stages.awq
@@ -62,7 +65,8 @@ def solve_layer(
             continue
         rows = architecture.maker_rows(index, site).to(device)
         scales, exponents = search_scales(squares, judged.importance, group_size, recipe.stages.awq, ties=rows)
-        scales = fold(architecture, index, weights, site, scales[0]).to(device)[None]
+        # All take rank 0's: unlike machines may break a near tie differently, and both sides of a fold must agree.
+        scales = fold(architecture, index, weights, site, ranks.from_first(scales[0].cpu)).to(device)[None]
         report.setdefault("awq_exponents", {})[site.maker] = exponents[0]
         if site in inputs:
             inputs[site] = inputs[site].scaled(scales)
@@ -81,14 +85,17 @@ def solve_layer(
         name: weight if weight.dtype == source[name].dtype else weight.to(source[name].dtype)
         for name, weight in weights.items()
     }
-    for site, site_inputs in inputs.items():
+    dense = [(module, site_inputs) for site, site_inputs in inputs.items() for module in site.readers]
+    rounded = []
+    for module, site_inputs in dense[ranks.share(len(dense))]:
         assert plan.dense
         grid = Grid(plan.dense.bits, plan.dense.group_size, scale_dtype, plan.format.half_scales)
-        for module in site.readers:
-            weight = weights[f"{module}.weight"].to(device, torch.float32)[None]
-            packed, error = round_weight(weight, site_inputs, feedback(module), grid, recipe)
-            solved[f"{module}.weight"] = packed[0]
-            report.setdefault("dense_error", {})[module] = round(error.item(), 4)
+        weight = weights[f"{module}.weight"].to(device, torch.float32)[None]
+        packed, errors = round_weight(weight, site_inputs, feedback(module), grid, recipe)
+        rounded.append((module, packed[0], round(errors.item(), 4)))
+    for module, packed, error in itertools.chain(*ranks.gather(rounded)):
+        solved[f"{module}.weight"] = packed
+        report.setdefault("dense_error", {})[module] = error
     if experts:
         solved[architecture.gate_up], solved[architecture.down], report["experts"] = experts.solve(
             expert_scales, feedback(architecture.experts)

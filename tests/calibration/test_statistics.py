@@ -7,9 +7,9 @@ from moequant.models.streamed import StreamedModel
 from tests.tiny import FAMILIES, random_ids
 
 
-def observe(stored, index, weigh_tokens=False):
+def observe(stored, index, weigh_tokens=False, **options):
     model = StreamedModel(stored, torch.device("cpu"))
-    observer = Observer(stored.architecture, lambda *shape: torch.empty(shape), weigh_tokens, precise=True)
+    observer = Observer(stored.architecture, lambda *shape: torch.empty(shape), weigh_tokens, precise=True, **options)
     layer, hidden = model.layer(index), model.embed(random_ids(rows=30))
     before = hidden.clone()
     return layer, before, hidden, observer.observe(layer, hidden, [])
@@ -22,6 +22,13 @@ def test_observing_advances_the_stream_like_the_layer_itself(source, family):
     layer, before, after, statistics = observe(stored, 1)
     torch.testing.assert_close(after, layer(before), atol=1e-4, rtol=1e-4)
     assert statistics.experts.routed.counts.sum() == 30 * 48 * stored.architecture.top_k
+
+
+def test_routing_and_peaks_need_no_hessians(source):
+    stored = open_source(source("qwen3_moe", torch_dtype="float32"))
+    full, light = (observe(stored, 0, neuron_hessians=wanted)[-1].experts for wanted in (True, False))
+    assert light.neurons is None
+    assert torch.equal(light.peaks, full.peaks)
 
 
 def test_each_expert_sees_the_tokens_routed_to_it_and_no_others(source):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import compress
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from torch.nn.functional import embedding_bag, pad, silu
 from moequant.devices import compute_dtype
 from moequant.kernels import cpu_layout
 from moequant.kernels.cpu_layout import ROW_MULTIPLE, shuffle_columns
+from moequant.kernels.slots import Slots, Turns, in_place
 from moequant.packing import PackedWeight
 
 # The int4 product multiplies in FP32 and decodes the weight anew for every four tokens. Beyond this many tokens at
@@ -26,6 +26,10 @@ _CHUNK_TOKENS = 2048  # bounds the memory of a long prompt, whose every token is
 
 class _Matrices(nn.Module):
     """A stack [E, N, K] in the layout of `cpu_layout`. Its buffers are integers, which no cast of a model touches."""
+
+    strips: Tensor
+    pairs: Tensor
+    exact_scales: Tensor | None
 
     def __init__(self, weight: PackedWeight) -> None:
         super().__init__()
@@ -43,16 +47,22 @@ class _Matrices(nn.Module):
         pairs = cpu_layout.scales_and_zeros(scales, self.bits, self.width)
         self.register_buffer("strips", strips)
         self.register_buffer("pairs", pairs.view(torch.int32))
-        if self.bits == 4 and scales.dtype == torch.bfloat16:
+        self._scale_dtype = scales.dtype
+        is_in_pairs = self.bits == 4 and scales.dtype == torch.bfloat16
+        self.register_buffer("exact_scales", None if is_in_pairs else scales.view(torch.uint8))
+        self.make_views()
+
+    def make_views(self) -> None:
+        """Made once: indexing would cost a decoding step as much as a small product does."""
+        pairs = self.pairs.view(torch.bfloat16)
+        if self.exact_scales is None:
             self._scales = pairs[..., 0].transpose(2, 3)  # [E, groups, nibbles, strips, width]
         else:
-            self.register_buffer("exact_scales", scales.view(torch.uint8))
-            self._scales = scales.unflatten(2, (8 // self.bits, -1, self.width))
-        # Views, made once: indexing would cost a decoding step as much as a small product does.
-        self._words = cpu_layout.by_position(strips, self.group_size)
+            self._scales = self.exact_scales.view(self._scale_dtype).unflatten(2, (8 // self.bits, -1, self.width))
+        self._words = cpu_layout.by_position(self.strips, self.group_size)
         self._operands = [
             (matrix.view(-1, self.columns // 2), self.group_size, pair.flatten(1, 3))
-            for matrix, pair in zip(strips, pairs, strict=True)
+            for matrix, pair in zip(self.strips, pairs, strict=True)
         ]
 
     def direct_tokens(self, dtype: torch.dtype) -> int:
@@ -131,46 +141,50 @@ class CpuExperts(nn.Module):
         words, scales = (each.index_select(1, rows) for each in (gate_up.words, gate_up.scales))
         self.gate_up = _Matrices(PackedWeight(words, scales, gate_up.bits))
 
-    def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor, slots: Slots | None = None) -> Tensor:
         """The weighted sum [T, H] of each token's experts, from hidden [T, H], ids [T, k] and weights [T, k]."""
         tokens, top_k = ids.shape
-        direct_tokens = self.down.direct_tokens(hidden.dtype)
+        direct_tokens, turns = self.down.direct_tokens(hidden.dtype), slots.turns if slots else in_place
         if tokens == 1 and direct_tokens:
-            answers = self._direct([hidden.bfloat16().contiguous()] * top_k, ids.tolist()[0], [1] * top_k)
+            chosen = ids.tolist()[0]
+            for turn in turns(slots.needed if slots else chosen):  # only one: every cache holds a token's experts
+                answers = self._direct([hidden.bfloat16().contiguous()] * top_k, [turn[e] for e in chosen], [1] * top_k)
             return torch.mm(weights.float(), answers.float()).to(hidden.dtype)
         if tokens == 0:
             return torch.zeros_like(hidden)
         if tokens <= _CHUNK_TOKENS:
-            return self._grouped(hidden, ids, weights, direct_tokens)
+            return self._grouped(hidden, ids, weights, direct_tokens, turns)
         chunks = zip(*(each.split(_CHUNK_TOKENS) for each in (hidden, ids, weights)), strict=True)
-        return torch.cat([self.forward(*chunk) for chunk in chunks])
+        return torch.cat([self._grouped(*chunk, direct_tokens, turns) for chunk in chunks])
 
     def every_way(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        return self(hidden, ids, weights), self._grouped(hidden, ids, weights, 0)
+        return self(hidden, ids, weights), self._grouped(hidden, ids, weights, 0, in_place)
 
-    def _grouped(self, hidden: Tensor, ids: Tensor, weights: Tensor, direct_tokens: int) -> Tensor:
-        """Each expert answers all its tokens at once: first the experts that have few, then the busy ones."""
-        load = ids.flatten().bincount()
-        order = (ids + (load > direct_tokens)[ids] * len(load)).flatten().argsort(stable=True)
-        tokens = order // ids.shape[1]  # of each answer
-        counts = load.tolist()
-        answers = hidden.new_empty(len(order), hidden.shape[1], dtype=compute_dtype(hidden.dtype, hidden.device))
+    def _grouped(self, hidden: Tensor, ids: Tensor, weights: Tensor, direct_tokens: int, turns: Turns) -> Tensor:
+        """Each expert answers all its tokens at once. In each turn those that have few go first, then the busy ones."""
+        top_k, flat_ids = ids.shape[1], ids.flatten()
+        load = {expert: count for expert, count in enumerate(flat_ids.bincount().tolist()) if count}
+        # By expert: the numbers of its (token, slot) pairs.
+        pairs = dict(zip(load, flat_ids.argsort(stable=True).split_with_sizes(list(load.values())), strict=True))
+        shuffled = self.gate_up.shuffled(hidden) if max(load.values()) > direct_tokens else hidden
+        answers = hidden.new_empty(len(flat_ids), hidden.shape[1], dtype=compute_dtype(hidden.dtype, hidden.device))
+        order, start = [], 0  # the pairs, as their answers come
 
-        has_few = [0 < count <= direct_tokens for count in counts]
-        few = list(compress(counts, has_few))
-        if start := sum(few):
-            inputs = hidden.index_select(0, tokens[:start]).bfloat16().split_with_sizes(few)
-            answers[:start] = self._direct(inputs, list(compress(range(len(counts)), has_few)), few)
-        if start < len(order):
-            shuffled = self.gate_up.shuffled(hidden)
-            tokens = pad(tokens, (0, _TOKEN_MULTIPLE))
-            for expert, count in enumerate(counts):
-                if count > direct_tokens:
-                    x = shuffled.index_select(0, tokens[start : start + count + -count % _TOKEN_MULTIPLE])
-                    inner = _swiglu(self.gate_up.expanded(x, expert))
-                    answers[start : start + count] = self.down.expanded(inner, expert)[:count]
+        for turn in turns(list(load)):
+            if few := [expert for expert in turn if load[expert] <= direct_tokens]:
+                order.append(torch.cat([pairs[expert] for expert in few]))
+                counts = [load[expert] for expert in few]
+                inputs = hidden.index_select(0, order[-1] // top_k).bfloat16().split_with_sizes(counts)
+                answers[start : start + sum(counts)] = self._direct(inputs, [turn[expert] for expert in few], counts)
+                start += sum(counts)
+            for expert, slot in turn.items():
+                if (count := load[expert]) > direct_tokens:
+                    order.append(pairs[expert])
+                    x = shuffled.index_select(0, pad(pairs[expert] // top_k, (0, -count % _TOKEN_MULTIPLE)))
+                    inner = _swiglu(self.gate_up.expanded(x, slot))
+                    answers[start : start + count] = self.down.expanded(inner, slot)[:count]
                     start += count
-        places = order.argsort().view(ids.shape)
+        places = torch.cat(order).argsort().view(ids.shape)
         out = embedding_bag(places, answers, mode="sum", per_sample_weights=weights.to(answers.dtype))
         return out.to(hidden.dtype)
 

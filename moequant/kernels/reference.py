@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
+from moequant.kernels.slots import Slots, in_place
 from moequant.packing import PackedWeight
 
 
@@ -40,12 +41,12 @@ class ReferenceExperts(nn.Module):
         super().__init__()
         self.gate_up, self.down = ReferenceLinear(gate_up), ReferenceLinear(down)
 
-    def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor, slots: Slots | None = None) -> Tensor:
         """The weighted sum [T, H] of each token's experts, from hidden [T, H], ids [T, k] and weights [T, k]."""
-        out = torch.zeros_like(hidden, dtype=torch.float32)
-        for expert in ids.unique().tolist():
-            token, slot = torch.where(ids == expert)
-            gate, up = ReferenceLinear(self.gate_up.weight[expert])(hidden[token].float()).chunk(2, dim=-1)
-            answer = ReferenceLinear(self.down.weight[expert])(silu(gate) * up)
-            out.index_add_(0, token, answer * weights[token, slot, None].float())
-        return out.to(hidden.dtype)
+        answers = hidden.new_zeros(*ids.shape, hidden.shape[1], dtype=torch.float32)  # [T, k, H]
+        for turn in slots.turns(slots.needed) if slots else in_place(ids.unique().tolist()):
+            for expert, slot in turn.items():
+                token, rank = torch.where(ids == expert)
+                gate, up = ReferenceLinear(self.gate_up.weight[slot])(hidden[token].float()).chunk(2, dim=-1)
+                answers[token, rank] = ReferenceLinear(self.down.weight[slot])(silu(gate) * up).float()
+        return answers.mul_(weights[..., None].float()).sum(1).to(hidden.dtype)

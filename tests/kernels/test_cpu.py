@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention, silu
 
 from moequant.kernels import cpu, cpu_attention, cpu_layout
 from moequant.kernels.cpu import CpuExperts, CpuLinear
@@ -140,3 +140,11 @@ def test_causal_attention_keeps_its_precision_when_scores_are_large(offset):
     exact = [each.float() for each in (query, key, value)]
     expected = scaled_dot_product_attention(*exact, is_causal=True, scale=0.2, enable_gqa=True).transpose(1, 2)
     assert worst_error(cpu_attention.causal_attention(query, key, value, 0.2), expected) < 0.02
+
+
+def test_silu_gives_the_same_bits_wherever_a_value_lies():
+    """Experts that run in turns fall elsewhere between torch's vector loop and its scalar tail."""
+    values = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(torch.bfloat16)
+    values = values[values.isfinite()]
+    strided = torch.stack((values, values), 1)[:, 0]  # takes the scalar loop
+    assert torch.equal(silu(values), silu(strided))

@@ -18,11 +18,20 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from moequant.kernels.gpu.layout import BLOCK, STRIP, Repacked, load_blocks, swiglu
 from moequant.kernels.gpu.tiles import Gpu, Plan, Tile
+from moequant.kernels.slots import Slots, slot_table
 
 
 def experts(
-    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: Plan, gpu: Gpu
-) -> Tensor:
+    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: Plan, gpu: Gpu,
+    slots: Slots | None = None,
+) -> Tensor:  # fmt: skip
+    if slots:
+        # The order of addition follows the pairs, not the ids, so slots can stand in for them. One turn must hold all.
+        [out] = (
+            experts(hidden, slot_table(turn, slots.experts, ids)[ids], weights, gate_up, down, plan, gpu)
+            for turn in slots.turns(slots.needed)
+        )
+        return out
     (tokens, top_k), pairs = ids.shape, ids.numel()
     inner = hidden.new_empty(pairs, plan.gate_up.tokens, down.columns)  # [leading pair, token, I]
     chosen = ids.new_empty(1 + pairs, dtype=torch.int32)

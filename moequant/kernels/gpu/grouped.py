@@ -4,6 +4,9 @@ The weights are the left operand, the only one that wgmma takes from registers, 
 can be short. Small tiles make this a stream of weights at memory bandwidth; large ones keep the tensor cores busy.
 """
 
+from collections.abc import Iterator
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,20 +14,31 @@ from torch import Tensor
 from moequant.kernels.gpu.layout import BLOCK, STRIP, Repacked, load_blocks, swiglu
 from moequant.kernels.gpu.sorting import sort_pairs
 from moequant.kernels.gpu.tiles import Gpu, Plan, Tile
+from moequant.kernels.slots import Slots, slot_table
 
 TILES_IN_FLIGHT = tl.constexpr(8)  # neighbouring programs share inputs and weights in L2
 SUM_COLUMNS = tl.constexpr(1024)
 
 
 def experts(
-    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: Plan, gpu: Gpu
-) -> Tensor:
+    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: Plan, gpu: Gpu,
+    slots: Slots | None = None,
+) -> Tensor:  # fmt: skip
     top_k, pairs = ids.shape[1], ids.numel()
-    order, tiles = sort_pairs(ids, len(gate_up.words), plan.gate_up.tokens)
+    order, all_tiles = sort_pairs(ids, slots.experts if slots else len(gate_up.words), plan.gate_up.tokens)
     inner, answers = hidden.new_empty(pairs, down.columns), hidden.new_empty(pairs, down.rows)
-    _launch(hidden, gate_up, inner, plan.gate_up, gpu, len(tiles), order, tiles, top_k, gated=True)
-    _launch(inner, down, answers, plan.down, gpu, len(tiles), order, tiles)
+    for tiles in _tiles_by_turn(all_tiles, slots) if slots else [all_tiles]:
+        _launch(hidden, gate_up, inner, plan.gate_up, gpu, len(tiles), order, tiles, top_k, gated=True)
+        _launch(inner, down, answers, plan.down, gpu, len(tiles), order, tiles)
     return weighted_sum(answers, weights)
+
+
+def _tiles_by_turn(tiles: Tensor, slots: Slots) -> Iterator[Tensor]:
+    """The same tiles [n, 3], with a slot for each expert of the turn. Those of other experts are made empty."""
+    expert, start, end = tiles.unbind(1)
+    for turn in slots.turns(slots.needed):
+        slot = slot_table(turn, slots.experts, tiles)[expert]
+        yield torch.stack((slot.clamp(min=0), start, torch.where(slot < 0, start, end)), 1)
 
 
 def weighted_sum(answers: Tensor, weights: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from moequant.kernels.gpu import decode, grouped, tiles
 from moequant.kernels.gpu.layout import Repacked, repack
 from moequant.kernels.gpu.tiles import Plan, Tile
+from moequant.kernels.slots import Slots
 from moequant.packing import PackedWeight
 
 
@@ -20,12 +21,16 @@ class TritonExperts(nn.Module):
         super().__init__()
         self.gate_up, self.down = _Buffers(gate_up, gated=True), _Buffers(down)
 
-    def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor, slots: Slots | None = None) -> Tensor:
         """The weighted sum [T, H] of each token's experts, from hidden [T, H], ids [T, k] and weights [T, k]."""
         if torch.compiler.is_compiling():
             buffers = self.gate_up.words, self.gate_up.scales, self.down.words, self.down.scales
             return torch.ops.moequant.experts(hidden, ids, weights, *buffers, self.down.columns)
-        return run_experts(hidden, ids, weights, self.gate_up.weight, self.down.weight)
+        return run_experts(hidden, ids, weights, self.gate_up.weight, self.down.weight, slots=slots)
+
+    def needs_one_turn(self, ids: Tensor) -> bool:
+        """Whether all the experts of ids [T, k] are summed within one launch."""
+        return tiles.decodes(*ids.shape)
 
     def every_way(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Iterator[Tensor]:
         """The result of each shipped tile that can take this many tokens."""
@@ -72,19 +77,20 @@ class _Buffers(nn.Module):
 
 
 def run_experts(
-    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: Plan | None = None
-) -> Tensor:
+    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: Plan | None = None,
+    slots: Slots | None = None,
+) -> Tensor:  # fmt: skip
     if hidden.shape != (len(ids), gate_up.columns) or ids.shape != weights.shape:
         shapes = f"hidden {list(hidden.shape)}, ids {list(ids.shape)} and weights {list(weights.shape)}"
         raise ValueError(f"Experts of width {gate_up.columns} cannot take {shapes}.")
     if ids.numel() == 0:
         return hidden.new_zeros(hidden.shape)
-    gpu = tiles.describe(hidden.device)
-    plan = plan or tiles.for_experts(gpu, len(ids), ids.shape[1], len(down.words), gate_up.strips, down.strips)
+    gpu, experts = tiles.describe(hidden.device), slots.experts if slots else len(down.words)
+    plan = plan or tiles.for_experts(gpu, len(ids), ids.shape[1], experts, gate_up.strips, down.strips)
     regime = decode if plan.gate_up.decodes else grouped
     inputs = hidden.to(down.scales.dtype).contiguous(), ids.contiguous(), weights.contiguous()
     with torch.cuda.device_of(hidden):
-        return regime.experts(*inputs, gate_up, down, plan, gpu).to(hidden.dtype)
+        return regime.experts(*inputs, gate_up, down, plan, gpu, slots).to(hidden.dtype)
 
 
 def run_linear(x: Tensor, weight: Repacked, bias: Tensor | None, tile: Tile | None = None) -> Tensor:

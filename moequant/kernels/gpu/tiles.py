@@ -82,8 +82,12 @@ def shipped(gpu: Gpu) -> tuple[Tile, ...]:
     return NARROW, WIDE, *_grouped_tiles(gpu)
 
 
+def decodes(tokens: int, top_k: int) -> bool:
+    return tokens <= DECODE_TOKENS and top_k <= DECODE_TOP_K
+
+
 def for_experts(gpu: Gpu, tokens: int, top_k: int, experts: int, gate_up_strips: int, down_strips: int) -> Plan:
-    if tokens <= DECODE_TOKENS and top_k <= DECODE_TOP_K:
+    if decodes(tokens, top_k):
         return Plan(_decode_tile(gpu, gate_up_strips * min(tokens * top_k, experts)), _decode_tile(gpu, down_strips))
     # Half as much again as the average expert gets: a second tile would expand the expert's weights a second time.
     tile = _grouped_tile(gpu, min(tokens, 1.5 * tokens * top_k / experts))

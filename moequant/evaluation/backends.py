@@ -9,14 +9,14 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
-from moequant.checkpoint.hub import read_json
 from moequant.devices import compute_dtype, free_memory
 from moequant.errors import MoequantError
+from moequant.evaluation.vllm_args import parse_vllm_args
 from moequant.models.attention import use_grouped_decoding
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
+from moequant.runtime.generation_config import read_generation_config
 from moequant.sizes import format_size
 
 _GENERATION_ROWS = 16
@@ -27,11 +27,7 @@ class TransformersBackend:
 
     def __init__(self, source: StoredModel, device: torch.device, trust_remote_code: bool) -> None:
         self._device = device
-        file = source.checkpoint.folder / "generation_config.json"
-        try:
-            self._generation = GenerationConfig.from_dict(read_json(file)) if file.is_file() else None
-        except (TypeError, ValueError) as error:
-            raise MoequantError(f"{file} is not valid: {error}") from error
+        self._generation = read_generation_config(source.checkpoint)
         self._tokenizer = source.checkpoint.tokenizer(trust_remote_code)
         self.settings: dict[str, Any] = {"backend": "hf", "lm_eval": version("lm_eval")}
         dtype = compute_dtype(source.checkpoint.dtype, device)
@@ -48,7 +44,7 @@ class TransformersBackend:
 
         whole = StreamedModel(model, self._device, fp32_routing=False).whole()
         use_grouped_decoding(whole)
-        whole.generation_config = self._generation or whole.generation_config
+        whole.generation_config = self._generation
         with contextlib.redirect_stderr(io.StringIO()):  # it warns that it was handed a model, not a name
             language_model = SharedPrefixLM(whole, tokenizer=self._tokenizer, batch_size=_GENERATION_ROWS)
         yield language_model
@@ -110,19 +106,13 @@ def choose_backend(
     vllm_args: str | Mapping[str, Any] | None,
     trust_remote_code: bool,
 ) -> Backend:
-    from lm_eval.utils import simple_parse_args_string
-
     if name not in ("hf", "vllm"):
         raise MoequantError(f"--backend must be hf or vllm, not {name}")
     if name == "hf":
         if vllm_args:
             raise MoequantError("--vllm-args needs --backend vllm")
         return TransformersBackend(source, device, trust_remote_code)
-    if isinstance(vllm_args, str):
-        if not all("=" in each for each in vllm_args.split(",")):
-            raise MoequantError(f"--vllm-args must be KEY=VALUE,KEY=VALUE, not {vllm_args}")
-        return VllmBackend(source, simple_parse_args_string(vllm_args), trust_remote_code)
-    return VllmBackend(source, vllm_args or {}, trust_remote_code)
+    return VllmBackend(source, parse_vllm_args(vllm_args), trust_remote_code)
 
 
 def release_memory() -> None:

@@ -12,6 +12,10 @@ Data = Annotated[
     Option("--data", metavar="SRC", help="A text or JSON Lines file, a Hub data set, or `self`. May be repeated."),
 ]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda or cuda:N. Default: the GPU if there is one.")]
+ExpertCacheSize = Annotated[
+    str | None,
+    Option("--expert-cache", metavar="SIZE", help="Keep only this much of the experts on the device, such as 8GB."),
+]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the results as JSON.")]
 HtmlFile = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write a self-contained page.")]
 TrustRemoteCode = Annotated[

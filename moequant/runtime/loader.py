@@ -5,9 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
 
-from moequant.checkpoint.hub import read_json
 from moequant.checkpoint.reader import Checkpoint, Weight
 from moequant.devices import choose_device
 from moequant.errors import MoequantError
@@ -18,33 +16,56 @@ from moequant.models.stored import StoredModel
 from moequant.packing import PackedWeight
 from moequant.progress import SILENT, Progress
 from moequant.runtime.cpu_layers import streamline
+from moequant.runtime.expert_cache.cache import ExpertCache
+from moequant.runtime.generation_config import read_generation_config
 from moequant.runtime.packed_model import PackedLanguageModel, PackedModel
 from moequant.runtime.routers import prepare_router
 from moequant.runtime.specialize import specialize
+from moequant.sizes import parse_size
 
 
 @torch.no_grad()
-def load(path: str | Path, device: str | torch.device | None = None, *, progress: Progress = SILENT) -> Any:
-    """Load a folder or a Hub model for inference, on the GPU if there is one. Unquantized weights load as they are."""
+def load(
+    path: str | Path,
+    device: str | torch.device | None = None,
+    *,
+    expert_cache: str | int | None = None,
+    progress: Progress = SILENT,
+) -> Any:
+    """Load a folder or a Hub model for inference, on the GPU if there is one. Unquantized weights load as they are.
+
+    With `expert_cache`, a size such as "8GB" or a number of bytes, the device holds only that much of the experts.
+    """
     device = choose_device(device)
+    cache_bytes = None if expert_cache is None else parse_size(expert_cache, "--expert-cache")
     stored = StoredModel(Checkpoint(path))
     stored.used_tensors()  # a missing tensor shows now, not after minutes of loading
     architecture, dtype = stored.architecture, stored.checkpoint.dtype
     model = architecture.build(dtype)
     model.name_or_path = model.model.name_or_path = model.config.name_or_path = str(path)
-    model.generation_config = _generation_config(stored.checkpoint)
+    model.generation_config = read_generation_config(stored.checkpoint)
+
+    def take_experts(weights: dict[str, Weight]) -> nn.Module | None:
+        return _take_experts(weights, architecture, dtype, device)
+
     try:
+        cache = None if cache_bytes is None else ExpertCache(cache_bytes, stored, take_experts, device)
         fill_buffers(model, device)
         _load_outer(model, stored, device)
         for index in progress.track(range(len(architecture.layers)), "Loading"):
             layer, weights = model.model.layers[index], stored.layer(index)
-            _install_experts(layer, weights, architecture, dtype, device)
+            if (experts := take_experts(weights)) is not None:
+                layer.set_submodule(architecture.experts, cache.adopt(index, experts) if cache else experts)
             _install_linears(layer, weights, dtype, device)
             fill(layer, weights, dtype, dtype, device)
             if index in architecture.moe_layers:
                 prepare_router(layer.get_submodule(architecture.router), architecture.top_k)
+        if cache:
+            cache.open(model)
     except torch.OutOfMemoryError as error:
-        raise MoequantError(f"{path} does not fit in the free memory of {device}") from error
+        advice = "--expert-cache keeps the experts off it" if cache_bytes is None else "try a smaller --expert-cache"
+        raise MoequantError(f"{path} does not fit in the free memory of {device}; {advice}") from error
+    model.expert_cache = cache
     if device.type == "cpu":
         streamline(model)
     for module in model.modules():
@@ -68,19 +89,19 @@ def _load_outer(model: Any, stored: StoredModel, device: torch.device) -> None:
         model.lm_head.weight = model.get_input_embeddings().weight
 
 
-def _install_experts(
-    layer: nn.Module, weights: dict[str, Weight], architecture: Architecture, dtype: torch.dtype, device: torch.device
-) -> None:
-    """Replace the experts by a kernel's, if they are packed, and take them out of `weights`."""
+def _take_experts(
+    weights: dict[str, Weight], architecture: Architecture, dtype: torch.dtype, device: torch.device
+) -> nn.Module | None:
+    """A kernel's module for a layer's experts, if they are packed. They are taken out of `weights`."""
     gate_up, down = weights.get(architecture.gate_up), weights.get(architecture.down)
-    if isinstance(gate_up, PackedWeight) and isinstance(down, PackedWeight):
-        del weights[architecture.gate_up], weights[architecture.down]
-        experts = prepare_experts(_placed(gate_up, dtype, device), _placed(down, dtype, device))
-        layer.set_submodule(architecture.experts, experts)
+    if not isinstance(gate_up, PackedWeight) or not isinstance(down, PackedWeight):
+        return None
+    del weights[architecture.gate_up], weights[architecture.down]
+    return prepare_experts(_placed(gate_up, dtype, device), _placed(down, dtype, device))
 
 
 def _install_linears(parent: nn.Module, weights: dict[str, Weight], dtype: torch.dtype, device: torch.device) -> None:
-    """Likewise for each plain Linear. A subclass, such as a router, has code of its own and is expanded."""
+    """Replace each plain Linear that is packed. A subclass, such as a router, has code of its own and is expanded."""
     for name, module in list(parent.named_modules()):
         weight = weights.get(f"{name}.weight")
         if isinstance(weight, PackedWeight) and type(module) is nn.Linear:
@@ -93,14 +114,3 @@ def _install_linears(parent: nn.Module, weights: dict[str, Weight], dtype: torch
 def _placed(weight: PackedWeight, dtype: torch.dtype, device: torch.device) -> PackedWeight:
     """With its scales in the model's dtype, as vLLM casts them."""
     return PackedWeight(weight.words.to(device), weight.scales.to(device, dtype), weight.bits)
-
-
-def _generation_config(checkpoint: Checkpoint) -> Any:
-    file = checkpoint.folder / "generation_config.json"
-    try:
-        if file.is_file():
-            return GenerationConfig.from_dict(read_json(file))
-        return GenerationConfig.from_model_config(dict(checkpoint.config))
-    except (TypeError, ValueError) as error:
-        reason = " ".join(str(error).split())
-        raise MoequantError(f"the generation settings of {checkpoint.name} are not valid: {reason}") from error

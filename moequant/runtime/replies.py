@@ -22,6 +22,7 @@ def reply(
     *,
     max_new_tokens: int,
     device: str | None = None,
+    expert_cache: str | int | None = None,
     trust_remote_code: bool = False,
     progress: Progress = SILENT,
 ) -> None:
@@ -39,7 +40,7 @@ def reply(
     if len(ids) >= context:
         raise MoequantError(f"the prompt has {len(ids):,} tokens, and {path} reads at most {context:,}")
 
-    model = load(path, device, progress=progress)
+    model = load(path, device, expert_cache=expert_cache, progress=progress)
     stops = model.generation_config.eos_token_id
     stops = [
         token
@@ -62,6 +63,8 @@ def reply(
     if sequence[-1].item() not in stops:
         limit = "the model's context" if len(sequence) == context else "--max-new-tokens"
         progress.note(f"The reply reached the limit of {limit} after {len(sequence) - len(ids):,} tokens.")
+    if model.expert_cache:
+        progress.note(f"{model.expert_cache}.")
 
 
 class _Streamer(TextStreamer):

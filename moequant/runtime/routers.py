@@ -60,6 +60,19 @@ def prepare_router(router: Any, top_k: int) -> None:
         specialize(router, Fp32Router)
 
 
+def guess_experts(router: nn.Module, hidden: Tensor, top_k: int) -> list[int]:
+    """What a router would choose for hidden [T, H], first choices first. It runs no hook, so nothing records it."""
+    weight = getattr(router, "weight", None)
+    if not isinstance(weight, Tensor):
+        return []
+    logits = linear(hidden.float(), weight)
+    if isinstance(router, KernelRouter) and not router.is_plain:
+        ids, _ = select_experts(logits, router.routing, router._buffers.get(_BIAS))
+    else:
+        ids = logits.topk(top_k).indices
+    return list(dict.fromkeys(ids.T.flatten().tolist()))
+
+
 def _apparent_rule(router: Any, top_k: int) -> Routing:
     """Read from the attributes that transformers' routers keep. Only a trial shows whether it is right."""
     method = getattr(router, "topk_method", None)  # DeepSeek-V2 alone has one, and never renormalizes

@@ -1,6 +1,7 @@
 """`moequant generate`."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -53,3 +54,11 @@ def test_a_bad_prompt_gets_one_line(run_cli, quantized, prompt, message):
     ended = run_cli("generate", quantized(), prompt)
     assert (ended.returncode, ended.stdout) == (1, "")
     assert message in ended.stderr and ended.stderr.count("\n") == 1
+
+
+def test_an_expert_cache_gives_the_same_reply_and_reports_on_standard_error(run_cli, quantized):
+    command = "generate", quantized(), "Why?", "--max-new-tokens", 6, "--device", "cpu"
+    plain, cached = run_cli(*command), run_cli(*command, "--expert-cache", "0.1MB")
+    assert (cached.returncode, cached.stdout) == (0, plain.stdout)
+    assert re.search(r"Expert cache of .* [\d.]+% hits .* moved, P95 [\d.,]+ ms a token", cached.stderr)
+    assert "Expert cache" not in plain.stderr

@@ -16,6 +16,7 @@ from moequant.runtime.cpu_layers import LeanAttention
 from moequant.runtime.loader import kernels_used
 from moequant.runtime.routers import KernelRouter
 from tests.reference import dequantized_copy, distance, stock_logits
+from tests.runtime.repacking import repacked
 from tests.runtime.retyping import retyped
 from tests.tiny import FAMILIES, edit_config, edit_tensors, random_ids
 
@@ -93,6 +94,17 @@ def test_other_widths_and_dtypes(quantized, tmp_path, dense_bits, dtype):
     assert ours.dtype == getattr(torch, dtype)
     assert distance(ours(ids).logits.float(), expected) < 0.02
     assert distance(ours(ids[:1, :8]).logits.float(), expected[:1, :8]) < 0.02
+
+
+@pytest.mark.parametrize("family", ["mixtral", "phimoe"])  # the second one's head has a bias
+def test_a_packed_head_and_bits_that_differ_by_layer(quantized, tmp_path, family):
+    bits = {"lm_head": 8, "model.layers.0.self_attn.q_proj": 4, "model.layers.1.self_attn.q_proj": 8}
+    ours = moequant.load(repacked(quantized(family), tmp_path / "packed", bits), "cpu")
+    assert {name: ours.get_submodule(name).matrix.bits for name in bits} == bits
+    answer = generate(ours, input_ids=random_ids(1, 60))
+    expected = moequant.load(quantized(family), "cpu")(answer.sequences).logits.float()
+    assert distance(ours(answer.sequences).logits.float(), expected) < 0.03
+    assert distance(torch.stack(answer.logits, 1), expected[:, 59:-1]) < 0.03
 
 
 def test_an_unquantized_checkpoint_loads_as_it_is(source, tmp_path):

@@ -1,0 +1,1 @@
+"""Running a model whose experts do not all fit on its device."""

@@ -1,12 +1,11 @@
 from typing import Annotated, Any
 
-import yaml
 from typer import Argument, Option
 
-from moequant.cli.options import Device, HtmlFile, JsonFile, Model, TrustRemoteCode
+from moequant.cli.options import Device, ExpertCacheSize, HtmlFile, JsonFile, Model, TrustRemoteCode
 from moequant.cli.terminal import TerminalProgress, out, print_table, require_writable, write_json
 from moequant.errors import MoequantError
-from moequant.report.latency import bench_page
+from moequant.report.latency import CACHE_COLUMNS, bench_page, cache_rows
 from moequant.sizes import format_size
 
 
@@ -21,6 +20,7 @@ def bench(
     rounds: Annotated[int | None, Option(metavar="N", min=1, help="Repeats. Default: 3, or 9 with --kernel.")] = None,
     backend: Annotated[str | None, Option(metavar="hf|vllm", help="What runs the models. Default: hf.")] = None,
     vllm_args: Annotated[str | None, Option(metavar="K=V,...", help="Such as tensor_parallel_size=4.")] = None,
+    expert_cache: ExpertCacheSize = None,
     kernel: Annotated[bool, Option("--kernel", help="Time one MoE layer, from MODEL's config alone.")] = False,
     tokens: Annotated[str | None, Option(metavar="A,B", help="With --kernel: the token counts.")] = None,
     group_size: Annotated[int | None, Option(metavar="G", help="With --kernel. Default: the largest.")] = None,
@@ -36,7 +36,8 @@ def bench(
         prompt_lengths=_counts("--prompt-lengths", prompt_lengths),
         new_tokens=new_tokens,
         backend=backend,
-        vllm_args=_settings(vllm_args),
+        vllm_args=vllm_args,
+        expert_cache=expert_cache,
     )
     layer_options = _given(tokens=_counts("--tokens", tokens), group_size=group_size)
     for name in model_options if kernel else layer_options:
@@ -72,15 +73,6 @@ def _counts(flag: str, text: str | None) -> list[int] | None:
     return [int(each) for each in text.split(",")]
 
 
-def _settings(text: str | None) -> dict[str, Any] | None:
-    if text is None:
-        return None
-    try:
-        return {key.strip(): yaml.safe_load(value) for key, value in (each.split("=", 1) for each in text.split(","))}
-    except (ValueError, yaml.YAMLError) as error:
-        raise MoequantError(f"--vllm-args takes KEY=VALUE,KEY=VALUE, not {text!r}") from error
-
-
 def _print_models(result: dict[str, Any]) -> None:
     models = result["models"]
     order = "taking turns" if result["interleaved"] else "one after another"
@@ -95,6 +87,9 @@ def _print_models(result: dict[str, Any]) -> None:
         ["Model", "Batch", "Prompt", "First token ms", "", "Token ms P50", "", "P95", "P99", "Tokens/s"],
         (_case_row(m["name"], m["cases"][index]) for index in range(len(models[0]["cases"])) for m in models),
     )
+    if rows := list(cache_rows(models)):
+        out.print()
+        print_table(CACHE_COLUMNS, rows)
     for model in models[1:]:
         out.print(f"\n{model['name']} beside {models[0]['name']}:")
         for phase, title in (("first_token", "First token"), ("token", "Each token ")):

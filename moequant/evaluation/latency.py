@@ -19,9 +19,11 @@ from moequant.devices import choose_device, free_memory
 from moequant.errors import MoequantError
 from moequant.evaluation.latency_engines import ENGINES, Prompts, Setup, open_session
 from moequant.evaluation.latency_machine import describe_machine
+from moequant.evaluation.vllm_args import parse_vllm_args
 from moequant.models.stored import StoredModel
 from moequant.progress import SILENT, Progress
-from moequant.sizes import format_size
+from moequant.runtime.expert_cache.stats import CacheStats
+from moequant.sizes import format_size, parse_size
 
 
 class Case(NamedTuple):
@@ -42,16 +44,22 @@ def bench(
     new_tokens: int = 32,
     rounds: int = 3,
     backend: str = "hf",
-    vllm_args: Mapping[str, Any] | None = None,
+    vllm_args: str | Mapping[str, Any] | None = None,
+    expert_cache: str | int | None = None,
     device: str | None = None,
     trust_remote_code: bool = False,
     progress: Progress = SILENT,
 ) -> dict[str, Any]:
-    """Time each model. The first is the baseline."""
-    target = choose_device(device)
+    """Time each model. The first is the baseline. Each quantized one gets an `expert_cache` of its own."""
+    target, vllm_args = choose_device(device), parse_vllm_args(vllm_args)
+    cache_bytes = None if expert_cache is None else parse_size(expert_cache, "--expert-cache")
+    if cache_bytes and backend == "vllm":
+        raise MoequantError("--expert-cache is only for --backend hf")
     machine = describe_machine(target)
     machine["versions"] |= _backend_version(backend, vllm_args, device)
     stored = [StoredModel(Checkpoint(model)) for model in models]
+    if cache_bytes and not any(model.checkpoint.is_quantized for model in stored):
+        raise MoequantError("--expert-cache is for quantized checkpoints, and none was given")
     cases = _choose_cases(stored, batch_sizes, prompt_lengths, new_tokens)
     prompts = _prompts(stored, cases, trust_remote_code, progress)
     limits = (
@@ -59,8 +67,8 @@ def bench(
         max(case.prompt_length for case in cases) + new_tokens,
         max(case.batch_size * (case.prompt_length + new_tokens) for case in cases),
     )
-    setups = [Setup(model, backend, target, *limits, vllm_args or {}) for model in models]
-    interleaved = _fit_together(stored, target, backend, progress)
+    setups = [Setup(model, backend, target, *limits, vllm_args, cache_bytes) for model in models]
+    interleaved = _fit_together(stored, target, backend, cache_bytes, progress)
     results = [
         result
         for group in ([setups] if interleaved else [[setup] for setup in setups])
@@ -68,7 +76,7 @@ def bench(
     ]
     for result in results[1:]:
         compare(result, results[0])
-    settings = {"backend": backend, "vllm_args": dict(vllm_args or {}), "new_tokens": new_tokens, "rounds": rounds}
+    settings = {"backend": backend, "vllm_args": vllm_args, "new_tokens": new_tokens, "rounds": rounds}
     return machine | settings | {"interleaved": interleaved, "models": results}
 
 
@@ -98,19 +106,34 @@ def _measure(
     setups: Sequence[Setup], prompts: Mapping[Case, Prompts], new_tokens: int, rounds: int, progress: Progress
 ) -> list[dict[str, Any]]:
     runs: list[dict[Case, list[list[float]]]] = [{case: [] for case in prompts} for _ in setups]
+    caches: list[dict[Case, list[CacheStats]]] = [{case: [] for case in prompts} for _ in setups]
     with contextlib.ExitStack() as stack:
         sessions = [stack.enter_context(open_session(setup)) for setup in setups]
         for session in progress.track(sessions, "Loading and warming up"):
             for batch in prompts.values():  # kernels are compiled for each new shape
                 session.token_times(batch, _WARM_UP_TOKENS)
-        turns = list(zip(sessions, runs, strict=True))
+        turns = list(zip(sessions, runs, caches, strict=True))
         for number, case in progress.track(list(itertools.product(range(rounds), prompts)), "Timing"):
-            for session, times in turns[:: -1 if number % 2 else 1]:
+            for session, times, stats in turns[:: -1 if number % 2 else 1]:
                 times[case].append(session.token_times(prompts[case], new_tokens))
+                stats[case] += filter(None, [session.cache_stats()])
         return [
-            {"name": setup.model, **session.summary(), "cases": [summarize(*each) for each in times.items()]}
-            for setup, (session, times) in zip(setups, turns, strict=True)
+            {
+                "name": setup.model,
+                **session.summary(),
+                "cases": [summarize(case, times[case]) | _cache_figures(stats[case]) for case in prompts],
+            }
+            for setup, (session, times, stats) in zip(setups, turns, strict=True)
         ]
+
+
+def _cache_figures(requests: Sequence[CacheStats]) -> dict[str, Any]:
+    if not requests:
+        return {}
+    total = CacheStats(*numpy.sum([(each.hits, each.late, each.misses) for each in requests], 0).tolist())
+    moved = round(statistics.mean(each.bytes_moved for each in requests))
+    rates = {"hit_rate": total.hit_rate, "late_rate": total.late_rate}
+    return {"expert_cache": rates | {"bytes_moved_per_request": moved}}
 
 
 def _backend_version(backend: str, vllm_args: Mapping[str, Any] | None, device: str | None) -> dict[str, str]:
@@ -157,15 +180,24 @@ def _prompts(
     return {case: numpy.resize(reader.read(BUNDLED, *case).ids.numpy(), case).tolist() for case in cases}
 
 
-def _fit_together(models: Sequence[StoredModel], device: torch.device, backend: str, progress: Progress) -> bool:
-    sizes, free = [model.checkpoint.tensors.size for model in models], free_memory(device)
+def _fit_together(
+    models: Sequence[StoredModel], device: torch.device, backend: str, cache_bytes: int | None, progress: Progress
+) -> bool:
+    sizes, free = [_device_bytes(model.checkpoint, cache_bytes) for model in models], free_memory(device)
     for model, size in zip(models, sizes, strict=True):
         if size > free and backend != "vllm":  # which can spread a model over GPUs
             raise MoequantError(
                 f"{model.checkpoint.name} takes {format_size(size)}, and {device} has {format_size(free)} free; "
-                "give only the models that fit, or time one layer with --kernel"
+                "give only the models that fit, use --expert-cache, or time one layer with --kernel"
             )
     fit = len(models) == 1 or _HEADROOM * sum(sizes) <= free
     if not fit:
         progress.note(f"The models do not fit on {device} together, so they run one after another.")
     return fit
+
+
+def _device_bytes(checkpoint: Checkpoint, cache_bytes: int | None) -> int:
+    if not cache_bytes or not checkpoint.is_quantized:
+        return checkpoint.tensors.size
+    experts = sum(entry.size for name, entry in checkpoint.tensors.entries.items() if ".experts." in name)
+    return checkpoint.tensors.size - max(0, experts - cache_bytes)

@@ -1,6 +1,7 @@
 """The engines that `bench` times. Each generates greedily, ignores stop tokens, and notes when every token came."""
 
 import contextlib
+import copy
 import multiprocessing
 import os
 import signal
@@ -20,6 +21,7 @@ import torch
 from moequant.checkpoint.reader import Checkpoint
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
+from moequant.runtime.expert_cache.stats import CacheStats
 from moequant.runtime.loader import kernels_used, load
 
 Prompts = list[list[int]]
@@ -34,6 +36,7 @@ class Setup:
     length: int  # of the longest sequence, with its new tokens
     tokens: int  # in the largest batch, with its new tokens
     vllm_args: Mapping[str, Any]
+    expert_cache: int | None = None  # bytes
 
 
 class TransformersEngine:
@@ -43,7 +46,7 @@ class TransformersEngine:
         from transformers import AutoModelForCausalLM, GenerationConfig
 
         if checkpoint.is_quantized:
-            self._model = load(setup.model, setup.device)
+            self._model = load(setup.model, setup.device, expert_cache=setup.expert_cache)
             self.kernel = "moequant " + "+".join(kernels_used(self._model))
         else:
             stock, report = AutoModelForCausalLM.from_pretrained(
@@ -54,6 +57,7 @@ class TransformersEngine:
             self._model = stock.to(setup.device)
             self.kernel = "transformers " + str(stock.config.get_text_config()._experts_implementation)
         self._model.generation_config = GenerationConfig()
+        self.expert_cache = getattr(self._model, "expert_cache", None)
         self.weight_bytes: int | None = self._model.get_memory_footprint()
 
     def token_times(self, prompts: Prompts, new_tokens: int) -> list[float]:
@@ -80,6 +84,7 @@ class _Clock:
 class VllmEngine:
     kernel = "vllm"
     weight_bytes = None
+    expert_cache = None
 
     def __init__(self, checkpoint: Checkpoint, setup: Setup) -> None:
         from vllm import LLM
@@ -136,7 +141,13 @@ class Session:
         self._engine = ENGINES[setup.backend](checkpoint, setup)
 
     def token_times(self, prompts: Prompts, new_tokens: int) -> list[float]:
+        if self._engine.expert_cache:
+            self._engine.expert_cache.stats.reset()
         return self._engine.token_times(prompts, new_tokens)
+
+    def cache_stats(self) -> CacheStats | None:
+        """Of the last request."""
+        return copy.copy(self._engine.expert_cache.stats) if self._engine.expert_cache else None
 
     def summary(self) -> dict[str, Any]:
         setup, engine = self._setup, self._engine
@@ -146,11 +157,12 @@ class Session:
         elif setup.device.type == "cuda":
             peak = torch.cuda.max_memory_allocated(setup.device)
         else:
-            peak = _peak_resident_bytes() - self._idle_bytes
-        return {"kernel": engine.kernel, "weight_bytes": engine.weight_bytes, "peak_bytes": peak}
+            peak = peak_resident_bytes() - self._idle_bytes
+        cache = {"expert_cache_bytes": engine.expert_cache.size} if engine.expert_cache else {}
+        return {"kernel": engine.kernel, "weight_bytes": engine.weight_bytes, "peak_bytes": peak, **cache}
 
 
-def _peak_resident_bytes() -> int:
+def peak_resident_bytes() -> int:
     if sys.platform == "linux":  # where getrusage starts from the peak of the parent process
         return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     if sys.platform == "win32":
@@ -169,6 +181,10 @@ class RemoteSession:
     def token_times(self, prompts: Prompts, new_tokens: int) -> list[float]:
         times: list[float] = self._ask("token_times", prompts, new_tokens)
         return times
+
+    def cache_stats(self) -> CacheStats | None:
+        stats: CacheStats | None = self._ask("cache_stats")
+        return stats
 
     def summary(self) -> dict[str, Any]:
         return dict(self._ask("summary"))

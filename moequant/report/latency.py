@@ -9,6 +9,7 @@ from moequant.sizes import format_size
 
 Case = dict[str, Any]
 _PHASES = (("token", "for each token"), ("first_token", "to the first token"))
+CACHE_COLUMNS = ("Expert cache of", "Batch", "Prompt", "Size", "Hits", "Late", "Moved a request", "Token ms P95")
 
 
 def bench_page(result: dict[str, Any]) -> Page:
@@ -21,6 +22,8 @@ def bench_page(result: dict[str, Any]) -> Page:
         Section("Latency", list(latency_figures(result))),
         Section("Every case", [_cases(models)]),
     ]
+    if rows := list(cache_rows(models)):
+        sections.append(Section("Expert cache", [Table(list(CACHE_COLUMNS), rows)]))
     remarks = [speed_remark(model) for model in others]
     return Page("bench", baseline["name"], _verdict(baseline, others), remarks, sections)
 
@@ -45,6 +48,21 @@ def speed_rows(models: Sequence[dict[str, Any] | None]) -> Iterator[list[str]]:
     yield row("Weights", memory("weight_bytes"))
     yield row("Peak", memory("peak_bytes"))
     yield row("Kernel", lambda model: str(model["kernel"]))
+
+
+def cache_rows(models: Sequence[dict[str, Any]]) -> Iterator[list[str]]:
+    """Under `CACHE_COLUMNS`: each case of each model that had an expert cache."""
+    for model in models:
+        for case in model["cases"]:
+            if cache := case.get("expert_cache"):
+                yield [
+                    model["name"],
+                    *(str(case[key]) for key in ("batch_size", "prompt_length")),
+                    format_size(model["expert_cache_bytes"]),
+                    *(f"{cache[key]:.1%}" for key in ("hit_rate", "late_rate")),
+                    format_size(cache["bytes_moved_per_request"]),
+                    f"{case['token_ms']['p95']:,.1f}",
+                ]
 
 
 def speed_remark(model: dict[str, Any]) -> Remark:

@@ -14,6 +14,7 @@ from moequant import MoequantError
 from moequant.evaluation import kernel_timing, latency, latency_engines
 from moequant.evaluation.latency import Case
 from moequant.evaluation.latency_engines import Session, Setup
+from moequant.evaluation.vllm_args import parse_vllm_args
 from tests.tiny import edit_config, edit_tensors, tiny_config
 
 SMALL = ("--batch-sizes", "1,2", "--prompt-lengths", "8", "--new-tokens", "4", "--rounds", "2")
@@ -51,6 +52,33 @@ def test_the_command_times_both_models_in_processes_of_their_own(run_cli, source
     assert stock["kernel"].startswith("transformers ") and ours["kernel"] == "moequant cpu"
     assert ours["weight_bytes"] < 0.6 * stock["weight_bytes"]
     assert f"{ours['cases'][1]['token_speedup']:.2f}x" in ended.stdout
+
+
+def test_an_expert_cache_is_reported_for_the_quantized_model(events, run_cli, source, quantized, tmp_path):
+    files = "--json", tmp_path / "bench.json", "--html", tmp_path / "bench.html"
+    ended = run_cli("bench", source(), quantized(), *SMALL, "--device", "cpu", "--expert-cache", "110kB", *files)
+    assert ended.returncode == 0, ended.stderr
+    stock, ours = json.loads((tmp_path / "bench.json").read_text())["models"]
+    assert "expert_cache" not in stock["cases"][0] and 80_000 < ours["expert_cache_bytes"] <= 110_000
+    for cache in (case["expert_cache"] for case in ours["cases"]):
+        assert 0 < cache["hit_rate"] < 1 and cache["bytes_moved_per_request"] > 0
+        assert f"{cache['hit_rate']:.1%}" in ended.stdout
+        assert f"{cache['hit_rate']:.1%}" in (tmp_path / "bench.html").read_text()
+
+
+def test_a_model_that_fits_only_with_an_expert_cache_is_timed(events, monkeypatch, quantized):
+    files = sum(file.stat().st_size for file in quantized().glob("*.safetensors"))
+    monkeypatch.setattr(latency, "free_memory", lambda _: files - 100_000)
+    options = {"prompt_lengths": [8], "new_tokens": 2, "rounds": 1, "device": "cpu"}
+    with pytest.raises(MoequantError, match="use --expert-cache"):
+        latency.bench([str(quantized())], **options)
+    assert latency.bench([str(quantized())], expert_cache="60kB", **options)["models"]
+
+
+def test_vllm_args_take_the_spellings_of_python_and_yaml():
+    parsed = parse_vllm_args("a=4, b=True,c=false,d=None,e=1e-3,f='7',g=x=y,h=[1],i=fp8")
+    expected = {"a": 4, "b": True, "c": False, "d": None, "e": 0.001, "f": "7", "g": "x=y", "h": [1], "i": "fp8"}
+    assert repr(parsed) == repr(expected)
 
 
 def test_statistics_and_the_cases_that_are_lost():
@@ -99,6 +127,10 @@ def test_a_source_that_transformers_would_complete_at_random_is_refused(source, 
         (["--backend", "onnx"], "no backend onnx"),
         (["--vllm-args", "a=1"], "only for --backend vllm"),
         (["--backend", "vllm", "--vllm-args", "a"], "KEY=VALUE"),
+        (["--expert-cache", "8"], "--expert-cache must be a size"),
+        (["--expert-cache", "1MB"], "is for quantized checkpoints"),
+        (["--expert-cache", "1MB", "--backend", "vllm"], "only for --backend hf"),
+        (["--expert-cache", "1MB", "--kernel"], "--expert-cache does not go with --kernel"),
         (["--tokens", "4"], "--tokens needs --kernel"),
         (["--kernel", "--backend", "vllm"], "--backend does not go with --kernel"),
         (["--kernel", "other"], "takes one model"),

@@ -1,7 +1,10 @@
 # The runs of scripts/accuracy.py. Ours use --dense-bits 4 and the protocol's calibration tokens unless they say otherwise.
 llm-compressor: {peer: llm-compressor}
 llm-compressor-routed: {peer: llm-compressor-routed}
+llm-compressor-strongest: {peer: llm-compressor-strongest}
+llm-compressor-rtn: {peer: llm-compressor-rtn}
 auto-round: {peer: auto-round}
+auto-round-3-layers: {peer: auto-round, layers: 3}
 auto-round-light: {peer: auto-round-light}
 auto-round-rtn: {peer: auto-round-rtn}
 

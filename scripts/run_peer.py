@@ -19,23 +19,49 @@ AUTO_ROUND = {
 }
 LLM_COMPRESSOR = {
     "llm-compressor": {},
-    "llm-compressor-routed": {"moe_calibrate_all_experts": False},
+    "llm-compressor-routed": {"all_experts": False},
+    "llm-compressor-strongest": {"all_experts": False, "observer": "imatrix_mse", "rotate": True},
+    "llm-compressor-rtn": {"gptq": False},
 }
 
 
-def run_llm_compressor(model, tokenizer, rows, output, settings):
+def rotation_for(model):
+    """llm-compressor's folded rotations, R1 and R2, with the two repairs that make them exact on a MoE model.
+
+    It neither rotates a router nor folds the norm into it, so that is done here. It also subtracts each embedding's
+    mean, which an RMS norm does not undo, so that is left out.
+    """
+    from compressed_tensors.transform.utils.hadamard import deterministic_hadamard_matrix
+    from llmcompressor.modifiers.transform import SpinQuantModifier
+
+    size = model.config.hidden_size
+    rotation = deterministic_hadamard_matrix(size, torch.float32) / size**0.5
+    for layer in model.model.layers:
+        (router,) = (module for module in layer.modules() if type(module).__name__.endswith("Router"))
+        folded = router.weight.float() * layer.post_attention_layernorm.weight
+        router.weight.data = (folded @ rotation).detach().to(model.dtype)
+    SpinQuantModifier._center_embeddings = lambda *_: None
+    return SpinQuantModifier(rotations=["R1", "R2"], transform_type="hadamard")
+
+
+def run_llm_compressor(model, tokenizer, rows, output, gptq=True, all_experts=True, observer=None, rotate=False):
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.quantization import QuantizationModifier
 
+    rounding = (GPTQModifier if gptq else QuantizationModifier)(
+        targets="Linear", scheme="W4A16", ignore=["lm_head", "re:.*router.*", r"re:.*\.gate$"], weight_observer=observer
+    )
+    data = Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]})
     oneshot(
         model=model,
         processor=tokenizer,
-        dataset=Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}),
-        recipe=GPTQModifier(targets="Linear", scheme="W4A16", ignore=["lm_head", "re:.*router.*", r"re:.*\.gate$"]),
+        dataset=data if gptq else None,
+        recipe=[rotation_for(model), rounding] if rotate else rounding,
         max_seq_length=len(rows[0]),
         num_calibration_samples=len(rows),
-        **settings,
+        moe_calibrate_all_experts=all_experts,
     )
     model.save_pretrained(output, save_compressed=True)
     tokenizer.save_pretrained(output)
@@ -65,7 +91,7 @@ def main():
     if args.peer in AUTO_ROUND:
         run_auto_round(model, tokenizer, rows, args.output, AUTO_ROUND[args.peer])
     else:
-        run_llm_compressor(model, tokenizer, rows, args.output, LLM_COMPRESSOR[args.peer])
+        run_llm_compressor(model, tokenizer, rows, args.output, **LLM_COMPRESSOR[args.peer])
 
 
 if __name__ == "__main__":

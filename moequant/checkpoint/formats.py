@@ -52,7 +52,8 @@ class CompressedTensors:
 
     def check(self, config: dict[str, Any]) -> None:
         """Refuse what `decode` would misread."""
-        if config.get("transform_config"):
+        transforms = (config.get("transform_config") or {}).get("config_groups", {}).values()
+        if any(not step["location"].startswith("weight_") for each in transforms for step in each["apply"]):
             raise MoequantError("it needs run-time transforms, which moequant does not run")
         if not config.get("config_groups") or config.get("quantization_status") != "compressed":
             raise MoequantError("its config does not declare compressed weights")

@@ -132,7 +132,7 @@ def test_the_statistics_count_what_was_needed_and_what_was_read(quantized, monke
     assert (stats.hits, stats.bytes_moved, stats.p95_token_ms) == (0, 0, None)
     store = model.expert_cache.stores[0]
     start = store.start
-    monkeypatch.setattr(store, "start", lambda key, slot: (start(key, slot), store.wait(slot)))  # so none is cancelled
+    monkeypatch.setattr(store, "start", lambda key, slot: (start(key, slot), store.wait(slot)))  # wrong guesses too
     monkeypatch.setattr(os, "preadv", lambda *arguments: read.append(preadv(*arguments)) or read[-1])
     model(random_ids(1, 80))  # needs all 8 experts of both layers
     for token in random_ids(1, 10).split(1, 1):
@@ -142,6 +142,23 @@ def test_the_statistics_count_what_was_needed_and_what_was_read(quantized, monke
     assert len(stats.token_seconds) == 10 and stats.p95_token_ms <= 1e3 * max(stats.token_seconds)
     stats.reset()
     assert (stats.misses, stats.p95_token_ms) == (0, None)
+
+
+def test_a_hit_whose_bytes_are_still_on_their_way_is_late(quantized, monkeypatch):
+    def slow_disk(file, targets, offset, flags=0):
+        if flags:
+            raise BlockingIOError
+        return preadv(file, targets, offset)
+
+    preadv, folder, token = os.preadv, quantized("qwen3_moe"), random_ids(1, 1, seed=1)
+    model = load(folder, 4)  # starts with experts 0 and 1 of each layer
+    expected = load(folder)(token, output_router_logits=True)
+    first, second = (set(logits[0].topk(2).indices.tolist()) for logits in expected.router_logits)
+    monkeypatch.setattr(os, "preadv", slow_disk)
+    monkeypatch.setattr(layer, "guess_experts", lambda *_: list(second))
+    assert_identical(model(token).logits, expected.logits)
+    stats = model.expert_cache.stats
+    assert stats.misses == len(first - {0, 1}) and 0 < stats.late == stats.bytes_moved // EXPERT - stats.misses
 
 
 def test_a_right_guess_leaves_the_next_layer_no_misses(quantized, tmp_path, monkeypatch):

@@ -2,14 +2,17 @@
 
 A miss is then one read straight into a slot, where the checkpoint's own files would need repacking at every miss.
 The file is read and not mapped, so its pages never count as this process's memory.
+
+The system does the background work: it is told which bytes to read ahead, and they are copied into their slot when a
+kernel needs them. Reader threads were slower, since each read takes the interpreter's lock from the decoding loop.
 """
 
+import contextlib
 import os
 import shutil
 import tempfile
 import weakref
 from collections.abc import Sequence
-from concurrent import futures
 
 import numpy
 import torch
@@ -18,7 +21,7 @@ from torch import Tensor
 from moequant.errors import MoequantError
 from moequant.sizes import format_size
 
-_READERS = 4  # a solid-state disk needs several requests at once to reach its speed
+_ADVICE_BYTES = 128 << 10  # Linux cuts a longer request down to the disk's read-ahead limit, which can be this low
 _LARGE_FILES = "/var/tmp"  # /tmp is often held in memory
 
 
@@ -38,8 +41,7 @@ class DiskStore:
         weakref.finalize(self, self.file.close)
         if hasattr(os, "posix_fadvise"):  # reading ahead would fetch the next expert, which nobody asked for
             os.posix_fadvise(self.file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        self._readers = futures.ThreadPoolExecutor(_READERS, "moequant-experts")
-        self._reads: dict[int, tuple[int, futures.Future[None]]] = {}  # by slot, with the key
+        self._awaited: dict[int, int] = {}  # by slot: where in the file its expert lies, until it has been copied
         self._targets: list[list[memoryview]] = []  # by slot, one for each stack
 
     def put(self, layer: int, stacks: Sequence[Tensor]) -> None:
@@ -64,28 +66,25 @@ class DiskStore:
         return stacks
 
     def start(self, key: int, slot: int) -> None:
-        if slot in self._reads and not (earlier := self._reads[slot][1]).cancel():
-            futures.wait([earlier])
-        self._reads[slot] = key, self._readers.submit(self._read, key, slot)
+        first, end = key * self._expert_bytes, (key + 1) * self._expert_bytes
+        self._awaited[slot] = first
+        if hasattr(os, "posix_fadvise"):
+            for offset in range(first, end, _ADVICE_BYTES):
+                os.posix_fadvise(self.file.fileno(), offset, min(_ADVICE_BYTES, end - offset), os.POSIX_FADV_WILLNEED)
 
-    def is_moving(self, slot: int) -> bool:
-        return slot in self._reads and not self._reads[slot][1].done()
-
-    def wait(self, slot: int) -> None:
-        if slot in self._reads:
-            key, read = self._reads[slot]
-            if read.cancel():  # no reader has got to it, and this thread has nothing else to do
-                self._read(key, slot)
-            else:
-                read.result()
-            del self._reads[slot]
+    def wait(self, slot: int) -> bool:
+        if slot not in self._awaited:
+            return False
+        read = self.file.fileno(), self._targets[slot], self._awaited.pop(slot)
+        with contextlib.suppress(AttributeError, OSError):  # the bytes are still on their way, or the system cannot say
+            if os.preadv(*read, os.RWF_NOWAIT) == self._expert_bytes:
+                return False
+        if os.preadv(*read) != self._expert_bytes:
+            raise MoequantError(f"the file of experts in {self._folder} was cut short; load the model again")
+        return True
 
     def release(self) -> None:
         """A processor's kernels have finished by the time they return."""
-
-    def _read(self, key: int, slot: int) -> None:
-        if os.preadv(self.file.fileno(), self._targets[slot], key * self._expert_bytes) != self._expert_bytes:
-            raise MoequantError(f"the file of experts in {self._folder} was cut short; load the model again")
 
     def _unusable(self, error: OSError) -> MoequantError:
         return MoequantError(f"cannot keep the experts in {self._folder} ({error}); set TMPDIR to a folder on a disk")

@@ -52,14 +52,12 @@ class PinnedStore:
                 slots[slot].copy_(stack[expert], non_blocking=True)
         self._copies[slot] = self._stream.record_event()
 
-    def is_moving(self, slot: int) -> bool:
-        if slot in self._copies and self._copies[slot].query():
-            del self._copies[slot]
-        return slot in self._copies
-
-    def wait(self, slot: int) -> None:
-        if slot in self._copies:
-            torch.cuda.current_stream(self._device).wait_event(self._copies[slot])
+    def wait(self, slot: int) -> bool:
+        if slot not in self._copies or self._copies[slot].query():
+            self._copies.pop(slot, None)
+            return False
+        torch.cuda.current_stream(self._device).wait_event(self._copies[slot])
+        return True
 
     def release(self) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self._device))

@@ -14,10 +14,8 @@ class Mover(Protocol):
     def start(self, key: int, slot: int) -> None:
         """Begin a copy. It lands after any earlier one into that slot."""
 
-    def is_moving(self, slot: int) -> bool: ...
-
-    def wait(self, slot: int) -> None:
-        """Kernels that are launched after this see the slot filled."""
+    def wait(self, slot: int) -> bool:
+        """Kernels that are launched after this see the slot filled. Returns whether its bytes had yet to arrive."""
 
     def release(self) -> None:
         """Copies that are started after this leave the kernels launched so far undisturbed."""
@@ -29,11 +27,11 @@ class Pool:
         self._busy: list[int] = []  # the slots of the turn in progress
 
     def warm(self) -> None:
+        """One at a time: what is read far ahead may be dropped again when memory is short."""
         for key, slot in self.policy.slots.items():
             self._mover.start(key, slot)
-        for slot in range(self.policy.capacity):
             self._mover.wait(slot)
-        self._mover.release()
+            self._mover.release()
 
     def turns(self, layer: int, look_ahead: Callable[[], None], experts: Sequence[int]) -> Iterator[Turn]:
         """The experts, as many at a time as there are slots. `look_ahead` runs while the last ones arrive."""
@@ -42,7 +40,6 @@ class Pool:
         present = [first + expert for expert in experts if first + expert in policy.slots]
         absent = [first + expert for expert in experts if first + expert not in policy.slots]
         stats.hits += len(present)
-        stats.late += sum(mover.is_moving(policy.slots[key]) for key in present)
         stats.misses += len(absent)
         waiting = present + absent  # in this order none is evicted before its turn
         while waiting:
@@ -51,8 +48,8 @@ class Pool:
             self._busy = [policy.slots[key] for key in keys]
             if not waiting:
                 look_ahead()
-            for slot in self._busy:
-                mover.wait(slot)
+            late = [key for key, slot in zip(keys, self._busy, strict=True) if mover.wait(slot)]
+            stats.late += sum(key not in absent for key in late)
             yield {key - first: slot for key, slot in zip(keys, self._busy, strict=True)}
             mover.release()
             self._busy = []

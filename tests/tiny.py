@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 VOCABULARY = 288
 CHAT_TEMPLATE = (
@@ -89,6 +89,16 @@ CONFIGS = {
         "attention_bias": True,
         "lm_head_bias": True,
     },
+    "deepseek": {
+        "architectures": ["DeepseekForCausalLM"],
+        "n_routed_experts": 8,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 128,
+        "intermediate_size": 256,
+        "first_k_dense_replace": 1,
+        "scoring_func": "softmax",
+        "norm_topk_prob": False,
+    },
     "deepseek_v2": {
         "architectures": ["DeepseekV2ForCausalLM"],
         **_DEEPSEEK,
@@ -126,6 +136,8 @@ CONFIGS = {
     },
 }
 FAMILIES = tuple(CONFIGS)
+# transformers has no class for these. Its classes for the others have tensors of the same names and shapes.
+_BUILT_AS = {"deepseek": "glm4_moe", "kimi_k2": "deepseek_v3"}
 
 
 def tiny_config(family, **changes):
@@ -133,24 +145,50 @@ def tiny_config(family, **changes):
 
 
 def make_tiny(folder, family="mixtral", seed=0, **changes):
+    return make_random(folder, tiny_config(family, **changes), seed)
+
+
+def make_random(folder, config, seed=0):
     """Write a checkpoint in which every part matters: no norm is all ones, and no bias all zeros."""
-    config = tiny_config(family, **changes)
+    family = config["model_type"]
     torch.manual_seed(seed)
     settings = {key: value for key, value in json.loads(json.dumps(config)).items() if key != "model_type"}
-    model = AutoModelForCausalLM.from_config(CONFIG_MAPPING[family].from_dict(settings), dtype=torch.float32)
+    builder = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+    model = builder.from_config(CONFIG_MAPPING[_BUILT_AS.get(family, family)].from_dict(settings), dtype=torch.float32)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if tensor.ndim == 1:
                 tensor += 0.2 * torch.randn_like(tensor)
             elif "embed_tokens" in name:  # uneven channels, as in a trained model
                 tensor.normal_().mul_(torch.randn(tensor.shape[1]).mul(0.5).exp())
-                tensor *= 0.1 if config["tie_word_embeddings"] else 1
+                tensor *= 0.1 if config.get("tie_word_embeddings") else 1
             elif "conv1d" not in name:
                 tensor.normal_(std=(0.3 if re.search("o_proj|down_proj", name) else 1) / tensor.shape[-1] ** 0.5)
-    model.to(getattr(torch, config["torch_dtype"])).save_pretrained(folder)
+    weights = model.to(getattr(torch, config.get("torch_dtype", "bfloat16"))).state_dict()
+    if family == "deepseek":
+        weights = {name: weight for name, weight in weights.items() if not name.endswith("correction_bias")}
+    # Qwen3.5 is published with its experts fused, as transformers holds them.
+    model.save_pretrained(folder, state_dict=weights, save_original_format=family != "qwen3_5_moe")
     (Path(folder) / "config.json").write_text(json.dumps(config, indent=2))
     write_tokenizer(folder)
     return Path(folder)
+
+
+def add_draft_layer(folder):
+    """Make the last decoder layer a draft head, which is how GLM-4.5 and DeepSeek-V3 store theirs."""
+    index = json.loads((Path(folder) / "config.json").read_text())["num_hidden_layers"] - 1
+
+    def add(tensors):
+        norm = tensors["model.norm.weight"]
+        head = {f"{name}.weight": norm for name in ("enorm", "hnorm", "shared_head.norm")} | {
+            "eh_proj.weight": (torch.randn(len(norm), 2 * len(norm)) / 16).bfloat16(),
+            "embed_tokens.weight": tensors["model.embed_tokens.weight"],
+            "shared_head.head.weight": tensors["lm_head.weight"],
+        }
+        tensors.update({f"model.layers.{index}.{name}": weight for name, weight in head.items()})
+
+    edit_tensors(folder, add)
+    edit_config(folder, lambda config: config.update(num_hidden_layers=index))
 
 
 def write_tokenizer(folder):

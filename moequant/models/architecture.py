@@ -2,12 +2,14 @@
 
 import copy
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeTopKRouter
 
 from moequant.errors import MoequantError
 from moequant.models.families import FAMILIES, FEED_FORWARD_NORM, SITES, VALUES, Family, Site, unlisted_family
@@ -25,8 +27,8 @@ class Architecture:
         self.name = name
         model_type = str(config.get("model_type"))
         listed = FAMILIES.get(model_type)
-        self._rescales_input = bool(listed and listed.scales_expert_input)
-        self.config = self._parse(config, (listed and listed.native_type) or model_type)
+        self._traits = traits = listed or Family(model_type)
+        self.config = self._parse(dict(traits.native_defaults) | config, traits.native_type or model_type)
         self.skeleton = self.build()
         self.layers: list[nn.Module] = list(getattr(getattr(self.skeleton, "model", None), "layers", ()))
 
@@ -56,8 +58,10 @@ class Architecture:
         try:
             with torch.device("meta"):
                 model = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=dtype)
-                if self._rescales_input:
+                if self._traits.scales_expert_input:
                     InputScaledBlock.install(model)
+                if self._traits.softmax_router:
+                    self._install_softmax_routers(model)
         except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, ZeroDivisionError) as error:
             reason = str(error).splitlines()[0]
             raise MoequantError(f"transformers cannot build {self.name} as a language model: {reason}") from error
@@ -113,6 +117,12 @@ class Architecture:
         return parsed
 
     @staticmethod
+    def _install_softmax_routers(model: Any) -> None:
+        settings = SimpleNamespace(**vars(model.config), num_experts=model.config.n_routed_experts)
+        for layer in model.model.layers[model.config.first_k_dense_replace :]:
+            layer.mlp.gate = Qwen2MoeTopKRouter(settings).to(model.dtype)
+
+    @staticmethod
     def _find_experts(layer: nn.Module) -> str | None:
         stacks = (name for name, weight in layer.named_parameters() if name.endswith(".down_proj") and weight.ndim == 3)
         return next((name.removesuffix(".down_proj") for name in stacks), None)
@@ -134,8 +144,8 @@ class Architecture:
             odd.append("not SiLU")
         if odd:
             raise MoequantError(
-                f"{self.name} ({model_type}) is not supported: stock engines load 4-bit experts only if they are "
-                f"plain SwiGLU, and these differ ({', '.join(odd)})"
+                f"{self.name} ({model_type}) is not supported: moequant calibrates, writes and runs only plain "
+                f"SwiGLU experts, and these differ ({', '.join(odd)})"
             )
 
     def _unlisted(self, model_type: str) -> Family:

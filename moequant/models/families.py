@@ -1,6 +1,7 @@
 """What differs between model families and cannot be read off transformers' own modules."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Family:
     reordered_heads: bool = False  # vLLM reorders the rows of q_proj and k_proj as it loads them
     misrouted_in_gptq: bool = False  # in that format vLLM's kernel for AMD processors drops its routing function
     native_type: str | None = None  # the transformers class that runs it, if not its own model_type
+    native_defaults: tuple[tuple[str, Any], ...] = ()  # its config's defaults, where that class has others
+    softmax_router: bool = False  # in place of that class's own router
     # Its layers are norm, attention, add, norm, experts, add, wired as SITES says. Folds rely on it.
     listed: bool = True
 
@@ -38,6 +41,15 @@ FAMILIES = {
     "qwen3_next": Family("Qwen3-Next", norm_offset=1.0, gated_attention=True),
     "qwen3_5_moe": Family("Qwen3.5-MoE", norm_offset=1.0, gated_attention=True),
     "qwen3_5_moe_text": Family("Qwen3.5-MoE", norm_offset=1.0, gated_attention=True),
+    "deepseek": Family(
+        "DeepSeekMoE",
+        native_type="glm4_moe",
+        native_defaults=(
+            *(("partial_rotary_factor", 1.0), ("rms_norm_eps", 1e-6), ("norm_topk_prob", False)),
+            *(("first_k_dense_replace", 0), ("n_shared_experts", 0), ("num_mtp_layers", 0)),
+        ),
+        softmax_router=True,
+    ),
     "deepseek_v2": Family("DeepSeek-V2"),
     "deepseek_v3": Family("DeepSeek-V3"),
     "kimi_k2": Family("Kimi-K2", native_type="deepseek_v3"),

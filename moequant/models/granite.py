@@ -11,6 +11,7 @@ from torch import Tensor
 from moequant.checkpoint.reader import Checkpoint, Weight
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
+from moequant.models.deepseek_moe import DeepseekAsQwen2
 from moequant.models.stored import StoredModel
 
 _MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
@@ -80,4 +81,5 @@ class GraniteAsMixtral(StoredModel):
 
 def as_written(source: StoredModel) -> StoredModel:
     """The source, in the family that its quantized copy is written as."""
-    return GraniteAsMixtral(source) if source.config["model_type"] == "granitemoe" else source
+    view = {"granitemoe": GraniteAsMixtral, "deepseek": DeepseekAsQwen2}.get(source.config["model_type"])
+    return view(source) if view else source

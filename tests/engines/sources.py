@@ -2,10 +2,10 @@
 
 import json
 
-import torch
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
-from tests.tiny import FAMILIES, edit_config, edit_tensors, make_tiny, read_tensors
+from tests.real_configs import REAL_CONFIGS, make_cut_down
+from tests.tiny import FAMILIES, add_draft_layer, edit_config, edit_tensors, make_tiny
 
 # As in the real models. On a processor vLLM takes no other sizes, and strays from transformers without YaRN.
 _LATENT_ATTENTION = {
@@ -85,31 +85,28 @@ def kimi_k2(folder, **changes):
 
 
 def glm4_moe_mtp(folder, **changes):
-    """GLM-4.5 and DeepSeek-V3 store their draft head as one more decoder layer, whose experts stay in 16 bits."""
     make_tiny(folder, "glm4_moe", num_hidden_layers=3, num_nextn_predict_layers=1, **changes)
-    tensors = read_tensors(folder)
-    norm = tensors["model.norm.weight"]
-    head = {f"{name}.weight": norm for name in ("enorm", "hnorm", "shared_head.norm")} | {
-        "eh_proj.weight": (torch.randn(len(norm), 2 * len(norm)) / 16).bfloat16(),
-        "embed_tokens.weight": tensors["model.embed_tokens.weight"],
-        "shared_head.head.weight": tensors["lm_head.weight"],
-    }
-    edit_tensors(folder, lambda tensors: tensors.update({f"model.layers.2.{name}": head[name] for name in head}))
-    edit_config(folder, lambda config: config.update(num_hidden_layers=2))
+    add_draft_layer(folder)
     return folder
 
 
-def phimoe(folder, **changes):
-    """vLLM loads the output head's bias and never adds it, whether the model is quantized or not."""
-    make_tiny(folder, "phimoe", **changes)
-    edit_tensors(folder, lambda tensors: tensors["lm_head.bias"].zero_())
-    return folder
-
-
-_MAKERS = {make.__name__: make for make in (qwen3_5_moe, llama4, kimi_k2, glm4_moe_mtp, phimoe)}
+_MAKERS = {make.__name__: make for make in (qwen3_5_moe, llama4, kimi_k2, glm4_moe_mtp)}
 SOURCES = tuple(dict.fromkeys((*FAMILIES, *_MAKERS)))
 
 
-def make_source(folder, family):
-    changes = _LATENT_ATTENTION if family.startswith(("deepseek", "kimi")) else {}
-    return _MAKERS[family](folder, **changes) if family in _MAKERS else make_tiny(folder, family, **changes)
+def family_of(source):
+    return REAL_CONFIGS[source]["model_type"] if source in REAL_CONFIGS else source
+
+
+def make_source(folder, source):
+    """`source` is one of SOURCES, or the name of a real config."""
+    changes = _LATENT_ATTENTION if source.startswith(("deepseek_v", "kimi")) else {}
+    if source in REAL_CONFIGS:
+        make_cut_down(folder, source)
+    elif source in _MAKERS:
+        _MAKERS[source](folder, **changes)
+    else:
+        make_tiny(folder, source, **changes)
+    if family_of(source) == "phimoe":  # vLLM loads the head's bias and never adds it, quantized or not
+        edit_tensors(folder, lambda tensors: tensors["lm_head.bias"].zero_())
+    return folder

@@ -1,6 +1,7 @@
 """Outputs give the right logits in stock vLLM and stock transformers, in an environment without moequant.
 
 Set MOEQUANT_ALL_ENGINE_CASES=1 to run every family in every setting, which takes about seven minutes of one core.
+With MOEQUANT_DATA set, the checkpoints cut down from real configs are run too.
 """
 
 import functools
@@ -14,9 +15,10 @@ import pytest
 import torch
 
 import moequant
-from tests.engines.sources import SOURCES, make_source
+from tests.engines.sources import SOURCES, family_of, make_source
+from tests.real_configs import REAL_CONFIGS
 from tests.reference import dequantized_copy, stock_logits
-from tests.tiny import edit_config, edit_tensors, random_ids
+from tests.tiny import edit_tensors, random_ids
 
 IDS = random_ids()
 PYTHON = os.environ.get("MOEQUANT_VLLM_PYTHON")
@@ -25,7 +27,7 @@ pytestmark = pytest.mark.skipif(not PYTHON, reason="needs the stock engines' env
 
 @dataclass(frozen=True)
 class Case:
-    family: str
+    source: str
     dense_bits: int = 16
     recipe: str = "rtn"
     group_size: int | None = None
@@ -36,8 +38,12 @@ class Case:
         return "-".join(str(value) for value in vars(self).values() if value)
 
     @property
+    def family(self):
+        return family_of(self.source)
+
+    @property
     def needs_stand_in(self):
-        return self.format == "awq" or self.family.startswith(("deepseek", "kimi", "glm", "llama4"))
+        return self.format == "awq" or self.family.startswith(("deepseek_v", "kimi", "glm", "llama4"))
 
     @property
     def is_refused(self):
@@ -59,6 +65,8 @@ if os.environ.get("MOEQUANT_ALL_ENGINE_CASES"):
     IN_TRANSFORMERS, IN_VLLM = (list(dict.fromkeys(cases + EVERY_FAMILY)) for cases in (IN_TRANSFORMERS, IN_VLLM))
     EXPORTS = [replace(case, format=format) for case in EVERY_FAMILY for format in ("awq", "gptq")]
     IN_VLLM += [case for case in EXPORTS if case not in IN_VLLM and not case.is_refused]
+CUT_DOWN = [Case(name, recipe="per-expert-awq") for name in REAL_CONFIGS]
+IN_TRANSFORMERS, IN_VLLM = IN_TRANSFORMERS + CUT_DOWN, IN_VLLM + CUT_DOWN
 # transformers has no class for Kimi-K2: it runs the model repository's own code.
 IN_TRANSFORMERS = [case for case in IN_TRANSFORMERS if case.family != "kimi_k2"]
 
@@ -86,12 +94,10 @@ def prepared(tmp_path_factory):
     @functools.cache
     def prepare(case):
         folder = tmp_path_factory.mktemp(case.family)
-        source = make_source(folder / "source", case.family)
-        options = {key: value for key, value in vars(case).items() if key not in ("family", "exchanged")}
+        source = make_source(folder / "source", case.source)
+        options = {key: value for key, value in vars(case).items() if key not in ("source", "exchanged")}
         output = moequant.quantize(source, folder / "w4", samples=8, seq_len=64, **options).path
-        models = dequantized_copy(output, folder / "plain"), source
-        for model in models if case.family == "kimi_k2" else ():
-            edit_config(model, lambda config: config.update(model_type="deepseek_v3"))
+        models = dequantized_copy(output, folder / "plain"), dequantized_copy(source, folder / "plain source")
         if case.exchanged:
             edit_tensors(output, exchange_experts)
         return output, *(stock_logits(model, IDS)[:, :-1].log_softmax(-1) for model in models)

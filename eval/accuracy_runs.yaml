@@ -4,7 +4,6 @@ llm-compressor-routed: {peer: llm-compressor-routed}
 llm-compressor-strongest: {peer: llm-compressor-strongest}
 llm-compressor-rtn: {peer: llm-compressor-rtn}
 auto-round: {peer: auto-round}
-auto-round-3-layers: {peer: auto-round, layers: 3}
 auto-round-light: {peer: auto-round-light}
 auto-round-rtn: {peer: auto-round-rtn}
 
@@ -27,5 +26,26 @@ one-scale-for-all-experts: {recipe: per-expert-awq, changes: {stages: {gradients
 group-32: {recipe: per-expert-gptq, changes: {group_size: 32}}
 dense-8: {recipe: per-expert-gptq, changes: {dense_bits: 8}}
 dense-16: {recipe: per-expert-gptq, changes: {dense_bits: 16}}
-bundled-data: {recipe: per-expert-gptq, data: bundled}
-default-flags: {recipe: per-expert-awq, data: bundled, changes: {dense_bits: 16}}
+bundled-data: {recipe: per-expert-gptq, data: [bundled]}
+default-flags: {recipe: per-expert-awq, data: [bundled], changes: {dense_bits: 16}}
+mixed-data: {recipe: per-expert-gptq, data: [protocol, bundled]}
+quantized-routers: {of: per-expert-gptq, router_bits: 4}  # `of` scores another run's output, which must come first
+max-quality-without-refit: {recipe: max-quality, changes: {stages: {refit: null}}}
+
+# Only the first three layers are quantized.
+auto-round-3-layers: {peer: auto-round, layers: 3}
+auto-round-light-3-layers: {of: auto-round-light, layers: 3}
+per-expert-awq-3-layers: {of: per-expert-awq, layers: 3}
+
+# A quarter of the experts pruned.
+pruned: {recipe: per-expert-gptq, flags: [--prune, "0.25"]}
+plain-reap: {recipe: per-expert-gptq, changes: {stages: {prune: {score: reap, refit: false}}}}
+pruned-bundled: {recipe: per-expert-gptq, data: [bundled], flags: [--prune, "0.25"]}
+plain-reap-bundled: {recipe: per-expert-gptq, data: [bundled], changes: {stages: {prune: {score: reap, refit: false}}}}
+
+# A size budget. The recipe's dense bits go back to their default, which leaves them to the budget.
+size-700: {recipe: per-expert-awq, changes: {dense_bits: 16}, flags: [--target-size, 700MB]}
+size-772: {recipe: per-expert-awq, changes: {dense_bits: 16}, flags: [--target-size, 772MB]}
+size-810: {recipe: per-expert-awq, changes: {dense_bits: 16}, flags: [--target-size, 810MB]}
+size-872: {recipe: per-expert-awq, changes: {dense_bits: 16}, flags: [--target-size, 872MB]}
+size-1100: {recipe: per-expert-awq, changes: {dense_bits: 16}, flags: [--target-size, 1100MB]}

@@ -1,22 +1,63 @@
 """How large a model's 4-bit copy will be, before any weight is read."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
 from moequant.checkpoint.formats import FORMAT, Scheme
+from moequant.checkpoint.side_files import side_files
 from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel, disk_name, expert_modules
-from moequant.plan import Plan
+from moequant.plan import EXPERTS, HEAD, Plan
 
 _HEADER_ENTRY = len('"model.layers.10.":{"dtype":"BF16","shape":[1024,128],"data_offsets":[1234567,1234567]},')
 _SHAPE_TENSOR = 16  # bytes: each packed matrix stores its shape as two int64
+# Upper limits, in bytes. A tensor is named in its shard's header and in the index.
+_DESCRIPTION = 2 * len("language_model.model.layers.999.feed_forward.experts.999.down_proj.weight_packed") + 135
+_REPORT = {"model": 16_000, "channel": 7, "shard": 200, "layer": 1_200, "dense matrix": 250, "expert": 210}
 
 
 def output_size(model: StoredModel, plan: Plan) -> int:
     """Bytes of the shards that `model`, as it is to be written, will take. Reads only the source's headers."""
     return language_model_size(model.architecture, plan, model.checkpoint.dtype.itemsize) + carried_size(model)
+
+
+def folder_limit(model: StoredModel, plan: Plan) -> int:
+    """Bytes that the whole output folder will not pass, with its tokenizer, manifest and card."""
+    architecture, itemsize = model.architecture, model.checkpoint.dtype.itemsize
+    schemes, carried, entries = (
+        _all_schemes(architecture, plan),
+        model.carried_tensors(),
+        model.checkpoint.tensors.entries,
+    )
+    tensors = distinct_tensors(architecture.skeleton)
+    total = sum(packed_limit(tensor.shape, schemes.get(name), itemsize) for name, tensor in tensors.items())
+    ups = architecture.num_experts * len(architecture.moe_layers)  # stored apart from the gates
+    total += ups * (_SHAPE_TENSOR + _DESCRIPTION * len(FORMAT.suffixes))
+    total += sum(
+        entries[name].size // 2 for name in model.used_tensors() if itemsize < 4 and entries[name].dtype == "F32"
+    )
+    total += carried_size(model) + sum(_DESCRIPTION + 2 * len(name) for name in carried)
+    total += sum(path.stat().st_size + _REPORT["shard"] for path in side_files(model.checkpoint)[0].values())
+    counts = {
+        "model": 1,
+        "channel": architecture.hidden_size,
+        "shard": len(architecture.layers) + 1 + carried_size(model) // 10**9 + bool(carried),
+        "layer": len(architecture.layers),
+        "dense matrix": sum(len(architecture.dense_shapes(index)) for index in range(len(architecture.layers))),
+        "expert": (architecture.num_experts + plan.dropped) * len(architecture.moe_layers),
+    }
+    return total + len(json.dumps(model.config, indent=2)) + sum(_REPORT[key] * counts[key] for key in _REPORT)
+
+
+def packed_limit(shape: Sequence[int], scheme: Scheme | None, itemsize: int) -> int:
+    """A tensor's part of `folder_limit`. A stack [E, N, K] is stored as E matrices."""
+    if not scheme:
+        return math.prod(shape) * itemsize + _DESCRIPTION
+    matrices = math.prod(shape[:-2])
+    return packed_size(shape, scheme, itemsize) + matrices * (_SHAPE_TENSOR + _DESCRIPTION * len(FORMAT.suffixes))
 
 
 def carried_size(model: StoredModel) -> int:
@@ -34,11 +75,7 @@ def language_model_size(architecture: Architecture, plan: Plan, itemsize: int) -
 
 def tensor_sizes(architecture: Architecture, plan: Plan, itemsize: int) -> dict[str, int]:
     """Bytes of each tensor once quantized, by transformers' full name."""
-    schemes = {
-        f"model.layers.{index}.{name}": scheme
-        for index in range(len(architecture.layers))
-        for name, scheme in _schemes(architecture, plan, index).items()
-    }
+    schemes = _all_schemes(architecture, plan)
     return {
         name: packed_size(tensor.shape, schemes[name], itemsize) if name in schemes else tensor.numel() * itemsize
         for name, tensor in distinct_tensors(architecture.skeleton).items()
@@ -59,11 +96,20 @@ def distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for tensor, name in names.items()}
 
 
+def _all_schemes(architecture: Architecture, plan: Plan) -> dict[str, Scheme]:
+    return ({f"{HEAD}.weight": plan.head} if plan.head else {}) | {
+        f"model.layers.{index}.{name}": scheme
+        for index in range(len(architecture.layers))
+        for name, scheme in _schemes(architecture, plan, index).items()
+    }
+
+
 def _schemes(architecture: Architecture, plan: Plan, index: int) -> dict[str, Scheme]:
-    schemes = {f"{module}.weight": plan.dense for module in architecture.dense_shapes(index)} if plan.dense else {}
+    modules = architecture.dense_shapes(index) if plan.dense or plan.chosen else {}
+    schemes = {f"{module}.weight": plan.scheme(index, module) for module in modules}
     if index in architecture.moe_layers:
-        schemes |= {architecture.gate_up: plan.experts, architecture.down: plan.experts}
-    return schemes
+        schemes |= dict.fromkeys((architecture.gate_up, architecture.down), plan.scheme(index, EXPERTS))
+    return {name: scheme for name, scheme in schemes.items() if scheme}
 
 
 def _headers(architecture: Architecture, plan: Plan, index: int) -> int:

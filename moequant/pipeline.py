@@ -7,21 +7,27 @@ from typing import Any
 
 import torch
 
+from moequant.calibration.refitting import RefittingStream
 from moequant.calibration.stream import CalibrationStream
 from moequant.checkpoint.formats import FORMAT
 from moequant.checkpoint.hub import read_json
 from moequant.checkpoint.output import OutputFolder, require_free
 from moequant.checkpoint.reader import Checkpoint, Weight
 from moequant.errors import MoequantError
+from moequant.evaluation.damage import measure_damage
 from moequant.evaluation.verification import Verification, verify_checkpoint
+from moequant.fitting import fit_to_budget, require_within_budget
 from moequant.job import Job, open_source, prepare_job
+from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
 from moequant.overlap import Background
-from moequant.plan import make_plan
+from moequant.packing import PackedWeight
+from moequant.plan import make_budget, make_plan
 from moequant.progress import MUTE, SILENT, Progress
 from moequant.ranks import Ranks
 from moequant.recipe import DEFAULT_RECIPE, load_recipe
 from moequant.resources import can_overlap, require_room
+from moequant.solver.head import solve_head
 from moequant.solver.layer import quantized_sites, solve_layer
 from moequant.writer import Writer
 
@@ -43,6 +49,10 @@ def quantize(
     seq_len: int | None = None,
     group_size: int | None = None,
     dense_bits: int | None = None,
+    expert_bits: int | None = None,
+    target_size: str | int | None = None,
+    mixed_experts: bool = False,
+    prune: float | None = None,
     tp: int = 1,
     format: str = FORMAT.name,
     device: str | torch.device | None = None,
@@ -56,39 +66,42 @@ def quantize(
     """
     with Ranks.join() as ranks:
         progress = progress if ranks.is_first else MUTE
-        settings = load_recipe(recipe).overridden(group_size=group_size, dense_bits=dense_bits)
+        settings = load_recipe(recipe).overridden(
+            prune, group_size=group_size, dense_bits=dense_bits, expert_bits=expert_bits
+        )
+        budget = make_budget(target_size, mixed_experts, settings, dense_bits)
         source = open_source(model)
         path = Path(output or source.checkpoint.default_output).expanduser()
         if ".." in path.parts:  # "new/../model" does not exist yet, but would be the model once "new" was made
             path = path.resolve()
         ranks.from_first(lambda: require_free(path))
-        plan = make_plan(source.architecture, settings, tp, samples, seq_len, format)
+        plan = make_plan(source.architecture, settings, tp, samples, seq_len, format, budget)
         with OutputFolder.claim(path, ranks) as folder:
             job = prepare_job(source, plan, Path(recipe).stem, data, device, trust_remote_code, progress, ranks)
-            writer = Writer(folder, job.model, plan)
             ranks.from_first(lambda: folder.bind(job.fingerprint()))
             require_room(job, path)
+            if budget:
+                job = fit_to_budget(job, folder, progress)
+                require_room(job, path)
+            writer = Writer(folder, job.model, job.plan)
             progress.note(str(job))
             if writer.left_behind:
                 progress.note(f"Not part of the model, so not copied: {', '.join(writer.left_behind[:12])}.")
-            layers = _quantize_layers(job, folder, writer, progress)
-            manifest = ranks.from_first(lambda: writer.finish(job.manifest() | {"layers": layers}))
-            verification = ranks.from_first(lambda: _verify(job, folder, trust_remote_code, progress))
-    return Result(path, manifest, verification)
+            layers, head = _quantize_layers(job, folder, writer, progress)
+            ranks.from_first(lambda: writer.write_rest(head))
+            return ranks.from_first(lambda: _conclude(job, folder, writer, layers, trust_remote_code, progress))
 
 
-def _quantize_layers(job: Job, folder: OutputFolder, writer: Writer, progress: Progress) -> list[dict[str, Any]]:
-    """Returns each layer's report. A layer counts as done once its report is on disk."""
+def _quantize_layers(
+    job: Job, folder: OutputFolder, writer: Writer, progress: Progress
+) -> tuple[list[dict[str, Any]], PackedWeight | None]:
+    """Returns each layer's report, and the head if it is packed. A layer counts as done once its report is on disk."""
     model, plan, ranks, architecture = job.model, job.plan, job.ranks, job.model.architecture
     reports = [folder.work / f"report-{index}.json" for index in range(len(architecture.layers))]
     remaining = range(ranks.from_first(lambda: sum(report.exists() for report in reports)), len(reports))
     if remaining.start:
         progress.note(f"Resuming: {remaining.start} of {len(reports)} layers are done.")
-    stream, overlap = None, can_overlap(job)
-    if job.data and remaining:
-        ids = torch.cat([windows.ids for windows in job.data])
-        stream = CalibrationStream(StreamedModel(model, job.device), ids, plan.recipe.stages, folder, ranks)
-        stream.start(remaining.start, plan.dense is not None, overlap, progress)
+    stream, overlap, stages = None, can_overlap(job), plan.recipe.stages
 
     def commit(index: int, solved: dict[str, Weight], report: dict[str, Any]) -> None:
         writer.write_layer(index, solved)
@@ -97,31 +110,54 @@ def _quantize_layers(job: Job, folder: OutputFolder, writer: Writer, progress: P
             stream.forget(index)
 
     with Background(overlap) as reading, Background(overlap) as writing:
+        if plan.recipe.needs_data and (remaining or plan.head):
+            kind = RefittingStream if stages.refit or stages.prune else CalibrationStream
+            stream = kind(StreamedModel(model, job.device), job.ids, stages, folder, ranks, writing)
+            stream.start(remaining.start, plan.quantizes_dense, overlap, progress)
         layers = reading.read_ahead(model.source_layer, remaining)
         for index in progress.track(remaining, "Quantizing layers"):
             weights, statistics, curvature = next(layers), None, {}
             if stream:
                 statistics = stream.observe(index, weights, quantized_sites(architecture, index, plan))
                 curvature = stream.curvature(index)
-                writing.start(stream.save, index + 1)
             solved, report = solve_layer(
                 architecture, index, weights, statistics, curvature, plan, model.checkpoint.dtype, job.device, ranks
             )
+            del weights, statistics, curvature  # before another layer is built or read
+            if stream:
+                stream.settle(index, solved)
             # A layer may count as done only when the one before it does, and every rank has saved the next one's input.
             writing.wait()
             ranks.barrier()
             if ranks.is_first:
                 writing.start(commit, index, solved, report)
-            del weights, statistics, curvature, solved  # before the next layer is read
-    return ranks.from_first(lambda: [read_json(report) for report in reports])
+            del solved
+    head = solve_head(model, stream, plan, job.device, ranks) if plan.head else None
+    return ranks.from_first(lambda: [read_json(report) for report in reports]), head
 
 
-def _verify(job: Job, folder: OutputFolder, trust_remote_code: bool, progress: Progress) -> Verification:
-    written = Checkpoint(folder.path, folder.staged_config)
+def _conclude(
+    job: Job,
+    folder: OutputFolder,
+    writer: Writer,
+    layers: list[dict[str, Any]],
+    trust_remote_code: bool,
+    progress: Progress,
+) -> Result:
+    """Describe what has been written, and check it."""
+    source, written, damage = job.model.checkpoint, Checkpoint(folder.path, folder.staged_config), []
+    if job.plan.dropped:
+        models = StoredModel(source), StoredModel(written)
+        damage = measure_damage(*models, job.held_back, job.device, trust_remote_code, progress)
+    manifest = writer.describe(job.manifest() | {"damage": damage, "layers": layers})
+    require_within_budget(job, folder)
     try:
-        return verify_checkpoint(written, job.model.checkpoint, job.device, trust_remote_code, progress)
+        return Result(
+            folder.path, manifest, verify_checkpoint(written, source, job.device, trust_remote_code, progress)
+        )
     except MoequantError as error:
+        remedy = "less pruning" if job.plan.dropped else f"{DEFAULT_RECIPE} with --dense-bits 16, --group-size 32"
         raise MoequantError(
-            f"{error}. It is left without its config, so that no engine loads it. Delete it, and try "
-            f"{DEFAULT_RECIPE} with --dense-bits 16, --group-size 32 or broader --data"
+            f"{error}. It is left without its config, so that no engine loads it. Delete it, and try {remedy} or "
+            "broader --data"
         ) from error

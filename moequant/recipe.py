@@ -35,7 +35,20 @@ def _section(kind: type, default: Any = None) -> Any:
 class Rotate:
     values: bool = _one_of(True, False)  # within each attention head, between v_proj and o_proj
     residual: bool = _one_of(False, True)
+    by_gain: bool = _one_of(False, True)  # mix only those channels of the stream that the norms weigh alike
     seed: int = _between(0, 0, 2**31)
+
+
+@dataclass(frozen=True)
+class Prune:
+    fraction: float = _between(0.25, 0, 0.75)
+    score: str = _one_of("energy", "reap")
+    refit: bool = _one_of(True, False)  # turns the stage `refit` on
+
+
+@dataclass(frozen=True)
+class Refit:
+    shrinkage: float = _between(80.0, 0.001, 100_000)  # the damping is this × a matrix's inputs / its tokens
 
 
 @dataclass(frozen=True)
@@ -70,6 +83,8 @@ class Stages:
 
     rotate: Rotate | None = _section(Rotate)
     gradients: Gradients | None = _section(Gradients)
+    prune: Prune | None = _section(Prune)
+    refit: Refit | None = _section(Refit)
     awq: Awq | None = _section(Awq)
     gptq: Gptq | None = _section(Gptq)
 
@@ -83,22 +98,30 @@ class Recipe:
     format: int = _one_of(RECIPE_FORMAT)
     description: str = ""
     group_size: int | str = _one_of("auto", *GROUP_SIZES)
+    expert_bits: int = _one_of(4, 8, 16)
     dense_bits: int = _one_of(16, 8, 4)
     scales: str = _one_of("search", "absmax")
     stages: Stages = _section(Stages, Stages())
 
     @property
     def needs_data(self) -> bool:
-        return bool(self.stages.awq or self.stages.gptq)
+        return bool(self.stages.awq or self.stages.gptq or self.stages.prune or self.stages.refit)
 
-    def overridden(self, **settings: Any) -> "Recipe":
+    def overridden(self, prune: float | None = None, **settings: Any) -> "Recipe":
         """With those of the settings that are not None, which come from the command line."""
-        fields = {each.name: each for each in dataclasses.fields(self)}
+        fields = {each.name: each for each in (*dataclasses.fields(self), *dataclasses.fields(Prune))}
         given = {name: value for name, value in settings.items() if value is not None}
-        return dataclasses.replace(
+        recipe = dataclasses.replace(
             self,
             **{name: _checked(fields[name], value, f"--{name.replace('_', '-')}") for name, value in given.items()},
         )
+        if prune is None:
+            return recipe
+        fraction = _checked(fields["fraction"], prune, "--prune")
+        return recipe.with_stages(prune=dataclasses.replace(self.stages.prune or Prune(), fraction=fraction))
+
+    def with_stages(self, **stages: Any) -> "Recipe":
+        return dataclasses.replace(self, stages=dataclasses.replace(self.stages, **stages))
 
     def as_dict(self) -> dict[str, Any]:
         """Every setting, in the layout of a recipe file."""

@@ -11,6 +11,7 @@ from moequant.errors import MoequantError
 from moequant.footprint import output_size
 from moequant.job import Job
 from moequant.sizes import format_size
+from moequant.solver.sensitivity import PROBED_TOKENS
 
 _HESSIAN_COPIES = 4  # as gathered, reordered, factored and reversed
 _HOST = torch.device("cpu")
@@ -48,10 +49,12 @@ def disk_needed(job: Job) -> int:
     architecture, output = job.model.architecture, output_size(job.model, job.plan)
     tokens = sum(windows.ids.numel() for windows in job.data)
     token_size = architecture.hidden_size * compute_dtype(job.model.checkpoint.dtype, job.device).itemsize
-    tape = 0
-    if gradients := job.plan.recipe.stages.gradients:
-        tape = min(tokens, gradients.tokens_per_channel * architecture.hidden_size) * len(architecture.layers)
+    stages = job.plan.recipe.stages
+    swept = max(stages.gradients.tokens_per_channel if stages.gradients else 0, PROBED_TOKENS * bool(job.plan.budget))
+    tape = min(tokens, swept * architecture.hidden_size) * len(architecture.layers)
     copies = 3 + job.ranks.count  # two saved states, the stream, and on every rank the experts' inputs
+    if stages.refit or stages.prune:
+        copies += 7  # as many of the source's stream, a trial run, and attention's outputs, which may be far wider
     return max(output + copies * tokens * token_size, tape * token_size)  # the tape is gone before the first shard
 
 
@@ -60,7 +63,7 @@ def least_memory(job: Job) -> int:
     architecture = job.model.architecture
     width = architecture.expert_width
     hessians = architecture.num_experts * width**2 + _HESSIAN_COPIES * max(width, architecture.hidden_size) ** 2
-    return _layer_size(job) + bool(job.data) * hessians * torch.float32.itemsize
+    return _layer_size(job) + job.plan.recipe.needs_data * hessians * torch.float32.itemsize
 
 
 def _layer_size(job: Job) -> int:

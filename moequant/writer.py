@@ -11,12 +11,12 @@ from moequant.checkpoint.card import model_card
 from moequant.checkpoint.manifest import MANIFEST, file_sha256
 from moequant.checkpoint.output import OutputFolder
 from moequant.checkpoint.reader import Weight
-from moequant.checkpoint.schemes import Targets
+from moequant.checkpoint.schemes import Scheme, Targets
 from moequant.checkpoint.side_files import side_files
 from moequant.checkpoint.tensor_files import INDEX, TensorFiles
 from moequant.models.stored import StoredModel, disk_name, expert_modules
 from moequant.packing import PackedWeight
-from moequant.plan import Plan
+from moequant.plan import EXPERTS, HEAD, Plan
 
 _SHARD_SIZE = 2_000_000_000  # bytes, of the shards that hold carried tensors
 
@@ -28,40 +28,42 @@ class Writer:
         self._side_files, self.left_behind = side_files(model.checkpoint)
         self._carried = model.carried_tensors()
         self._carried_shards = list(self._split_carried())
-        self._shard_count = len(self._architecture.layers) + 1 + len(self._carried_shards)
+        count = len(self._architecture.layers) + 1 + len(self._carried_shards)
+        self._shards = [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)]
 
     def write_layer(self, index: int, weights: Mapping[str, Weight]) -> None:
-        tensors: dict[str, Weight] = {}
-        for name, weight in self._matrices(weights):
-            parts = self._plan.format.encode(weight) if isinstance(weight, PackedWeight) else {"": weight}
-            stem = name.removesuffix("weight") if isinstance(weight, PackedWeight) else name
-            tensors |= {f"{self._model.prefix}layers.{index}.{stem}{suffix}": part for suffix, part in parts.items()}
-        self._write_shard(index, tensors)
+        layer = f"{self._model.prefix}layers.{index}."
+        self._write_shard(index, {layer + name: weight for name, weight in self._matrices(weights)})
 
-    def finish(self, manifest: dict[str, Any]) -> dict[str, Any]:
-        """Write all that is not a layer. Returns the manifest, completed with the files' size and hashes.
+    def write_rest(self, head: PackedWeight | None) -> None:
+        """All weights that are in no layer, and the files that make a checkpoint of them.
 
         The config waits in the work folder, as `staged_config`, until the output has passed its check.
         """
         folder, model, first = self._folder, self._model, len(self._architecture.layers)
-        self._write_shard(first, {model.outer_names[name]: weight for name, weight in model.outer().items()})
+        outer = model.outer() | ({f"{HEAD}.weight": head} if head else {})
+        self._write_shard(first, {model.outer_names[name]: weight for name, weight in outer.items()})
+        del outer
         for number, names in enumerate(self._carried_shards, first + 1):
             self._write_shard(number, {name: model.checkpoint.read(name) for name in names})
         for name, path in self._side_files.items():
             folder.copy(path, name)
-
-        shards = [self._shard_name(number) for number in range(self._shard_count)]
-        written = TensorFiles(folder.path, shards)
+        written = TensorFiles(folder.path, self._shards)
         index = {
             "metadata": {"total_size": sum(entry.size for entry in written.entries.values())},
             "weight_map": {name: entry.file for name, entry in written.entries.items()},
         }
         folder.write_json(folder.path / INDEX, index)
-        hashed = shards + [name for name in self._side_files if not name.endswith(".md")]
-        manifest = manifest | {"size": written.size, "sha256": {s: file_sha256(folder.path / s) for s in hashed}}
-        folder.write_json(folder.path / MANIFEST, manifest, indent=None)
-        folder.write_text(folder.path / "README.md", model_card(manifest, folder.path, model.checkpoint.folder))
         folder.write_json(folder.staged_config, self._config())
+
+    def describe(self, manifest: dict[str, Any]) -> dict[str, Any]:
+        """Write the manifest, completed with the files' size and hashes, and the card. Returns the former."""
+        folder = self._folder
+        hashed = self._shards + [name for name in self._side_files if not name.endswith(".md")]
+        size = sum((folder.path / name).stat().st_size for name in self._shards)
+        manifest = manifest | {"size": size, "sha256": {name: file_sha256(folder.path / name) for name in hashed}}
+        folder.write_json(folder.path / MANIFEST, manifest, indent=None)
+        folder.write_text(folder.path / "README.md", model_card(manifest, folder.path, self._model.checkpoint.folder))
         return manifest
 
     def _matrices(self, weights: Mapping[str, Weight]) -> Iterator[tuple[str, Weight]]:
@@ -70,18 +72,25 @@ class Writer:
         for name, weight in weights.items():
             if name not in (architecture.gate_up, architecture.down):
                 yield disk_name(architecture, name), weight
-        if architecture.down in weights:
-            gate_up, down = weights[architecture.gate_up], weights[architecture.down]
-            for expert in range(architecture.num_experts):
-                names = (f"{module}.weight" for module in expert_modules(architecture, expert))
-                yield from zip(names, (gate_up[expert, :width], gate_up[expert, width:], down[expert]), strict=True)
+        if architecture.down not in weights:
+            return
+        gate_up, down = weights[architecture.gate_up], weights[architecture.down]
+        if isinstance(gate_up, Tensor) and isinstance(down, Tensor) and architecture.family.plain_experts_transposed:
+            yield from ((architecture.gate_up, gate_up.mT), (architecture.down, down.mT))
+            return
+        for expert in range(architecture.num_experts):
+            names = (f"{module}.weight" for module in expert_modules(architecture, expert))
+            yield from zip(names, (gate_up[expert, :width], gate_up[expert, width:], down[expert]), strict=True)
 
-    def _write_shard(self, number: int, tensors: Mapping[str, Weight]) -> None:
-        plain = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
-        self._folder.write_tensors(self._folder.path / self._shard_name(number), plain)
-
-    def _shard_name(self, number: int) -> str:
-        return f"model-{number + 1:05d}-of-{self._shard_count:05d}.safetensors"
+    def _write_shard(self, number: int, weights: Mapping[str, Weight]) -> None:
+        tensors: dict[str, Tensor] = {}
+        for name, weight in weights.items():
+            if isinstance(weight, PackedWeight):
+                parts = self._plan.format.encode(weight)
+                tensors |= {name.removesuffix("weight") + suffix: part for suffix, part in parts.items()}
+            else:
+                tensors[name] = weight
+        self._folder.write_tensors(self._folder.path / self._shards[number], tensors)
 
     def _split_carried(self) -> Iterator[list[str]]:
         names, size = [], 0
@@ -97,12 +106,17 @@ class Writer:
     def _config(self) -> dict[str, Any]:
         config = copy.deepcopy(self._model.config)
         (config.get("text_config") or {}).pop("quantization_config", None)
+        if not self._plan.experts:
+            return {key: value for key, value in config.items() if key != "quantization_config"}
         return config | {"quantization_config": self._plan.format.config(self._targets())}
 
     def _targets(self) -> Targets:
         architecture, plan = self._architecture, self._plan
-        layers = range(len(architecture.layers)) if plan.dense else ()
-        dense = {module for index in layers for module in architecture.dense_shapes(index)}
+        schemes: dict[str, dict[int, Scheme | None]] = {}
+        for index in range(len(architecture.layers)):
+            for module in architecture.dense_shapes(index):
+                schemes.setdefault(module, {})[index] = plan.scheme(index, module)
+        dense = {module: schemes[module] for module in sorted(schemes) if any(schemes[module].values())}
         routers = {architecture.router, disk_name(architecture, f"{architecture.router}.").rstrip(".")}
         matrices = {
             disk_name(architecture, name).removesuffix(".weight")
@@ -111,13 +125,12 @@ class Writer:
             if name.endswith(".weight") and weight.ndim > 1
         }
         return Targets(
-            plan.experts,
-            plan.dense,
+            experts={index: scheme for index in architecture.moe_layers if (scheme := plan.scheme(index, EXPERTS))},
+            dense=dense,
+            head=plan.head,
             expert_modules=[name for e in range(architecture.num_experts) for name in expert_modules(architecture, e)],
-            dense_modules=sorted(dense),
-            plain_modules=sorted(matrices - dense - routers),
+            plain_modules=sorted(matrices - dense.keys() - routers),
             routers=sorted(routers),
-            moe_layers=architecture.moe_layers,
             carried_parts=self._carried_parts(),
         )
 

@@ -7,9 +7,12 @@ stages:
   rotate:
     values: true
     residual: true
+    by_gain: true
   gradients:
     tokens_per_channel: 32
     damping: 0.03
+  refit:
+    shrinkage: 80
   awq:
     activation_exponent: 0.25
     activation_steps: 2

@@ -8,8 +8,10 @@ a later call only does what is missing. docs/accuracy.md describes the protocol.
 """
 
 import argparse
+import copy
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +20,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
+from moequant.algorithms.grid import Grid, expand, round_to_nearest, search_scales
 from moequant.calibration.windows import Windows
 from moequant.checkpoint.manifest import library_versions
 from moequant.checkpoint.reader import Checkpoint
@@ -25,7 +28,9 @@ from moequant.devices import choose_device
 from moequant.evaluation.fidelity import Trace, compare_traces
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
+from moequant.models.written import as_written
 from moequant.recipe import load_recipe
+from moequant.solver.rounding import REACHES
 
 RUNS = yaml.safe_load((Path(__file__).parents[1] / "eval" / "accuracy_runs.yaml").read_text())
 LENGTH = 512
@@ -56,14 +61,29 @@ def merged(base, changes):
     return {key: value for key, value in result.items() if value is not None}
 
 
-def command(name, args):
+def first_layers(source, count, folder):
+    """A copy of the source that ends after `count` layers. A tool that goes layer by layer gives those as it would."""
+    checkpoint = source.checkpoint
+    shutil.copytree(checkpoint.folder, folder, ignore=shutil.ignore_patterns("model*.safetensors*"), dirs_exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(checkpoint.config | {"num_hidden_layers": count}))
+    kept = StoredModel(Checkpoint(folder)).architecture.layers
+    later = tuple(f"{source.prefix}layers.{index}." for index in range(len(kept), len(source.architecture.layers)))
+    tensors = {name: checkpoint.tensors[name] for name in checkpoint.tensors.entries if not name.startswith(later)}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def command(name, source, args):
     run, calibration, output = RUNS[name], args.work / "calibration.jsonl", args.work / name
     if "peer" in run:
-        return [args.peer_python, Path(__file__).with_name("run_peer.py"), run["peer"], args.model, calibration, output]
+        model = first_layers(source, run["layers"], args.work / f"{name}-source") if "layers" in run else args.model
+        return [args.peer_python, Path(__file__).with_name("run_peer.py"), run["peer"], model, calibration, output]
     recipe = merged(load_recipe(run["recipe"]).as_dict() | {"dense_bits": 4}, run.get("changes", {}))
     (args.work / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
-    data = ["--data", run.get("data", calibration)] if recipe["stages"] else []
-    return [sys.executable, "-m", "moequant", "quantize", args.model, "-o", output, "--recipe", f"{output}.yaml", *data]
+    sources = [calibration if each == "protocol" else each for each in run.get("data", ["protocol"])]
+    flags = [word for each in sources if recipe["stages"] for word in ("--data", each)] + run.get("flags", [])
+    flags += ["-o", output, "--recipe", f"{output}.yaml"]
+    return [sys.executable, "-m", "moequant", "quantize", args.model, *flags]
 
 
 def timed(arguments, log):
@@ -82,14 +102,34 @@ def source_trace(source, windows, work, device):
     return load_file(cached)["hidden"]
 
 
+def as_scored(run, output, source):
+    """The output itself; or its first `layers` and the source's others; or with its routers rounded too."""
+    rest = source if output.config["model_type"] == source.config["model_type"] else as_written(source)
+    scored = copy.copy(rest if "layers" in run else output)
+
+    def layer(index):
+        weights = (output if index < run.get("layers", index + 1) else rest).layer(index)
+        if bits := run.get("router_bits"):
+            name, grid = f"{output.architecture.router}.weight", Grid(bits, 128, output.checkpoint.dtype)
+            router = weights[name].float()[None]
+            scales = search_scales(router, None, grid, REACHES[bits])
+            weights[name] = expand(round_to_nearest(router, scales, grid), scales)[0].to(weights[name].dtype)
+        return weights
+
+    scored.layer = layer
+    return scored
+
+
 @torch.no_grad()
 def score(name, source, texts, work):
-    folder = next((work / name).rglob("config.json")).parent  # auto-round adds a folder of its own
-    candidate, device = StoredModel(Checkpoint(folder)), choose_device()
+    run, device = RUNS[name], choose_device()
+    folder = next((work / run.get("of", name)).rglob("config.json")).parent  # auto-round adds a folder of its own
+    output = StoredModel(Checkpoint(folder))
+    candidate = as_scored(run, output, source)
     hidden = torch.cat([source_trace(source, windows, work, device) for windows in texts])
     trace = Trace.of(candidate, torch.cat([windows.ids for windows in texts]), device)
     fidelity = compare_traces(Trace(StreamedModel(source, device), hidden, []), [trace], texts)[0]
-    return candidate.checkpoint.tensors.size, {text: round(each.kl, 4) for text, each in fidelity.items()}
+    return output.checkpoint.tensors.size, {text: round(each.kl, 4) for text, each in fidelity.items()}
 
 
 def main():
@@ -115,7 +155,8 @@ def main():
     for name in args.runs:
         record = args.work / f"{name}.json"
         if not record.exists():
-            record.write_text(json.dumps(timed(command(name, args), args.work / f"{name}.log")))
+            cost = {} if "of" in RUNS[name] else timed(command(name, source, args), args.work / f"{name}.log")
+            record.write_text(json.dumps(cost))
         result = results[name] = json.loads(record.read_text())
         if missing := [windows for windows in texts if windows.source not in result.get("kl", {})]:
             result["bytes"], scores = score(name, source, missing, args.work)

@@ -216,10 +216,9 @@ def test_a_starved_expert_is_listed_and_no_worse_than_rtn(tmp_path):
     assert error(result.path) < error(run(model, tmp_path / "rtn", "rtn").path)
 
 
-@pytest.mark.parametrize("recipe", RECIPES[1:])
-def test_a_super_expert_keeps_its_massive_output_and_its_ordinary_ones(tmp_path, recipe):
-    """Token 0 opens each window, and one neuron of one expert turns it into an attention sink."""
-    model, expert = make_tiny(tmp_path / "model"), "model.layers.0.block_sparse_moe"
+def plant_super_expert(model):
+    """Token 0 opens each of the windows returned, and one neuron of expert 1 turns it into an attention sink."""
+    expert = "model.layers.0.block_sparse_moe"
 
     def plant(tensors):
         embedding = tensors["model.embed_tokens.weight"]
@@ -234,6 +233,13 @@ def test_a_super_expert_keeps_its_massive_output_and_its_ordinary_ones(tmp_path,
     ids = random_ids(rows=68, length=64) % 24 + 1
     ids[:, 0] = 0
     edit_tensors(model, plant)
+    return ids
+
+
+@pytest.mark.parametrize("recipe", RECIPES[1:])
+def test_a_super_expert_keeps_its_massive_output_and_its_ordinary_ones(tmp_path, recipe):
+    model = make_tiny(tmp_path / "model")
+    ids = plant_super_expert(model)
     result = run(model, tmp_path / "w4", recipe, data=ids_file(tmp_path / "ids.jsonl", ids[:64]), samples=64)
     layer = result.manifest["layers"][0]
     assert (layer["experts"]["super"], layer["sink_positions"], layer["sink_tokens"]) == ([1], [0], 64)

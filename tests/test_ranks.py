@@ -37,9 +37,16 @@ def assert_stopped(runs, message):
         ("deepseek_v3", {}, 2, {"samples": 5, "seq_len": 64, "dense_bits": 4}),
         ("mixtral", {"num_local_experts": 2}, 3, {"samples": 2, "seq_len": 64}),
         ("qwen3_moe", {}, 2, {"samples": 3, "seq_len": 3}),
+        ("qwen3_moe", {}, 3, {"samples": 2, "seq_len": 64, "target_size": "700kB", "recipe": "per-expert-gptq"}),
         ("mixtral", {}, 2, {"samples": 2, "seq_len": 64, "data": "self", "recipe": "per-expert-gptq"}),
     ],
-    ids=["a dense first layer", "more ranks than rows or experts", "experts without tokens", "its own data"],
+    ids=[
+        "a dense first layer",
+        "more ranks than rows or experts",
+        "experts without tokens",
+        "pruned to a size",
+        "its own data",
+    ],
 )
 def test_ranks_give_what_one_process_gives(source, tmp_path, family, changes, count, options):
     """Sums are taken in another order, so a few roundings fall the other way. In fp32 that is the only difference."""

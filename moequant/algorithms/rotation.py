@@ -1,6 +1,7 @@
 """An orthogonal change of basis that spreads every channel over the others."""
 
 import random
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,11 +12,13 @@ _LARGEST_FACTOR = 128
 class Rotation:
     """Random signs, then a Kronecker product of Hadamard matrices and, for an odd factor of the size, a cosine one.
 
-    The seed goes into the manifest, so the result must not depend on torch's version or device.
+    With an `order`, the channels are put in it and then mixed only within runs of 128, which is a group or a few.
+    The seed and the order go into the manifest, so the result must not depend on torch's version or device.
     """
 
-    def __init__(self, size: int, seed: int) -> None:
-        signs = random.Random(seed)
+    def __init__(self, size: int, seed: int, order: Sequence[int] | None = None) -> None:
+        self.seed, self.order, signs = seed, order, random.Random(seed)
+        self._order = None if order is None else torch.tensor(order)
         self._signs = torch.tensor([1.0 if signs.random() < 0.5 else -1.0 for _ in range(size)])
         self._factors = []
         while size % 2 == 0:
@@ -24,10 +27,13 @@ class Rotation:
             size //= width
         if size > 1:
             self._factors.append(_cosines(size))
+        if order is not None:
+            del self._factors[1:]
 
     def __call__(self, rows: Tensor) -> Tensor:
         """rows [..., size] in fp32, times the rotation."""
-        result, outer = rows * self._signs.to(rows.device), 1
+        ordered = rows if self._order is None else rows.index_select(-1, self._order.to(rows.device))
+        result, outer = ordered * self._signs.to(rows.device), 1
         for factor in self._factors:  # each mixes one digit of the channel's index, the lowest first
             factor = factor.to(rows.device)
             digits = result.reshape(-1, len(factor), outer)

@@ -69,8 +69,13 @@ def add(rows: Tensor, tokens: Tensor, values: Tensor) -> None:
     rows.index_copy_(0, tokens.to(rows.device), (take(rows, tokens) + values).to(rows.device))
 
 
+def expert_neurons(inputs: Tensor, gate_up: Tensor) -> Tensor:
+    """inputs [n, H] to the neurons' activations [n, I]."""
+    gate, up = (inputs @ gate_up.T).chunk(2, dim=-1)
+    return silu(gate).mul_(up)
+
+
 def expert_forward(inputs: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
     """inputs [n, H] to the neurons' activations [n, I] and the output [n, H], before the routing weight."""
-    gate, up = (inputs @ gate_up.T).chunk(2, dim=-1)
-    neurons = silu(gate).mul_(up)
+    neurons = expert_neurons(inputs, gate_up)
     return neurons, neurons @ down.T

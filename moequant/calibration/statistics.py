@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ class ExpertStatistics:
     neurons: Gram | None  # of down's inputs, if they were asked for
     peaks: Tensor  # [E, I]: the largest magnitude of each neuron
     precise: bool
+    output_norms: Tensor | None = None  # [T, k], times the routing weight, if they were asked for
 
     @property
     def super_experts(self) -> list[int]:
@@ -68,13 +70,14 @@ class LayerStatistics:
     experts: ExpertStatistics | None = None
     sinks: Tensor = field(default_factory=lambda: torch.zeros(0, 0, dtype=torch.bool))  # [rows, length], at the output
     peak_activation: float = 0.0
+    pruning: dict[str, Any] | None = None  # for the manifest
 
 
 class Observer:
-    """Layers are run with the source's weights, so that no layer is fitted to another's rounding noise.
+    """Each rank runs its own rows, and all end with the statistics of all rows.
 
-    Each rank runs its own rows, and all end with the statistics of all rows. The experts' inputs [T, H] are exchanged
-    whole, since at the default token budget they are no larger than the Hessians [E, H, H] that are made from them.
+    The experts' inputs [T, H] are exchanged whole, since at the default token budget they are no larger than the
+    Hessians [E, H, H] that are made from them.
     """
 
     def __init__(
@@ -85,9 +88,11 @@ class Observer:
         precise: bool,
         ranks: Ranks = ALONE,
         neuron_hessians: bool = True,
+        output_norms: bool = False,
     ) -> None:
         self._architecture, self._allocate, self._ranks = architecture, allocate, ranks
-        self._weigh_tokens, self._precise, self._neuron_hessians = weigh_tokens, precise, neuron_hessians
+        self._weigh_tokens, self._precise = weigh_tokens, precise
+        self._neuron_hessians, self._output_norms = neuron_hessians, output_norms
 
     @torch.no_grad()
     def observe(self, layer: Layer, hidden: Tensor, sites: Sequence[Site]) -> LayerStatistics:
@@ -169,32 +174,35 @@ class Observer:
         own_gates, own_weights = own.gates.flatten(), weights[own_tokens].flatten()
         shape = architecture.num_experts, architecture.expert_width
         neurons = Gram(*shape, layer.device, self._precise) if self._neuron_hessians else None
-        peaks = torch.zeros(shape, device=layer.device)
+        peaks, norms = torch.zeros(shape, device=layer.device), torch.zeros_like(own_gates)
         for expert in range(architecture.num_experts):
             for slots, tokens in own.pieces(expert):
                 activations, output = expert_forward(take(own.inputs, tokens), gate_up[expert], down[expert])
                 add(stream, tokens, output.mul_(own_gates[slots, None].to(output.dtype)))
+                if self._output_norms:
+                    norms[slots] = token_norms(output)
                 if neurons:
                     neurons.add(expert, activations, self._capped(activations, own_weights[slots]))
                 peaks[expert] = torch.maximum(peaks[expert], activations.abs_().amax(0))
         self._ranks.max_(peaks)
         if neurons:
             self._ranks.sum_(*neurons.sums)
-        return ExpertStatistics(routed, weights.flatten(), neurons, peaks, self._precise)
+        all_norms = self._ranks.concat([norms]).view_as(routed.gates) if self._output_norms else None
+        return ExpertStatistics(routed, weights.flatten(), neurons, peaks, self._precise, all_norms)
 
     def _sinks(self, hidden: Tensor) -> Tensor:
         """[rows, length], for the rows of all ranks."""
-        norms = self._ranks.concat([_norms(row)[None] for row in hidden])
+        norms = self._ranks.concat([token_norms(row)[None] for row in hidden])
         return norms > _SINK_NORM * norms.median()
 
     def _capped(self, rows: Tensor, weights: Tensor | None) -> Tensor | None:
         """The weights [n] of rows [n, K], lowered for any row of massive activations."""
         if not self._weigh_tokens:
             return weights
-        energy = _norms(rows).square().clamp_(min=1e-30)
+        energy = token_norms(rows).square().clamp_(min=1e-30)
         cap = (_ENERGY_CAP * energy.median() / energy).clamp_(max=1)
         return cap if weights is None else cap * weights
 
 
-def _norms(rows: Tensor) -> Tensor:
+def token_norms(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32 if rows.dtype == torch.float16 else None).float()

@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -10,54 +11,78 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from moequant.calibration.gradients import curvature_file, sweep
+from moequant.calibration.gradients import curvature_file, write_curvature
 from moequant.calibration.statistics import LayerStatistics, Observer
+from moequant.calibration.sweep import Sweep, spread_rows
 from moequant.checkpoint.output import OutputFolder
+from moequant.checkpoint.reader import Weight
 from moequant.devices import free_memory
 from moequant.errors import MoequantError
 from moequant.models.families import Site
-from moequant.models.streamed import StreamedModel
+from moequant.models.pruned import Pruned
+from moequant.models.streamed import StreamedModel, batches
+from moequant.overlap import Background
 from moequant.progress import Progress
 from moequant.ranks import Ranks
 from moequant.recipe import Stages
 
-_SHARE_OF_FREE_MEMORY = 0.15  # for one array of activations; there are two
+_SHARE_OF_FREE_MEMORY = 0.15  # for one array of activations; there are two, or five when refitting
 _HOST_LIMIT = 2 << 30  # bytes always allowed; the rest is mapped from a file, which the system caches if it can
 
 
 class CalibrationStream:
-    """Each rank carries its own share of the rows of ids [rows, length]."""
+    """Layers are run with the source's weights, so that no layer is fitted to another's rounding noise.
 
-    def __init__(self, model: StreamedModel, ids: Tensor, stages: Stages, folder: OutputFolder, ranks: Ranks) -> None:
+    Each rank carries its own share of the rows of ids [rows, length].
+    """
+
+    _STATES: tuple[str, ...] = ("hidden",)  # each [rows, length, H]
+
+    def __init__(
+        self, model: StreamedModel, ids: Tensor, stages: Stages, folder: OutputFolder, ranks: Ranks, writing: Background
+    ) -> None:
         self._model, self._ids, self._stages, self._folder, self._ranks = model, ids, stages, folder, ranks
-        gptq = stages.gptq
+        self._whole = StreamedModel(model.stored.whole, model.device) if isinstance(model.stored, Pruned) else model
+        self._writing, gptq = writing, stages.gptq
         # 16-bit products are enough when the damping is well above their noise.
         hidden_size, architecture = model.architecture.hidden_size, model.architecture
         per_expert = ids.numel() * architecture.top_k / architecture.num_experts
         precise = gptq is not None and gptq.damping + gptq.shrinkage * hidden_size / per_expert < 0.3
-        self._observer = Observer(architecture, self._allocate, not gptq or gptq.weigh_tokens, precise, ranks)
-        self._hidden = torch.empty(0)
+        weigh_tokens, solves = not gptq or gptq.weigh_tokens, bool(gptq or stages.awq)
+        self._observer = Observer(architecture, self._allocate, weigh_tokens, precise, ranks, neuron_hessians=solves)
+        self._states: dict[str, Tensor] = {}
+
+    @property
+    def hidden(self) -> Tensor:
+        """The input of the next layer, for this rank's rows."""
+        return self._states["hidden"]
 
     def start(self, first_layer: int, dense: bool, overlap: bool, progress: Progress) -> None:
         """Get ready for `first_layer`: the layers before it were done by an earlier run."""
         gradients, hidden_size, ranks = self._stages.gradients, self._model.architecture.hidden_size, self._ranks
         if gradients and not first_layer and not ranks.from_first(curvature_file(self._folder, 0).exists):
-            rows = min(len(self._ids), math.ceil(gradients.tokens_per_channel * hidden_size / self._ids.shape[1]))
-            sample = self._ids[torch.arange(rows) * len(self._ids) // rows]
-            sweep(self._model, sample, dense, self._folder, ranks, overlap, progress)
+            sample = spread_rows(self._ids, gradients.tokens_per_channel * hidden_size)
+            write_curvature(Sweep(self._whole, sample, self._folder, ranks, overlap, progress), dense)
         ids = self._ids[ranks.share(len(self._ids))]
-        # Also when resuming: it loads what lies around the layers, which must not happen while one is read ahead.
-        self._hidden = self._model.embed(ids, self._allocate(*ids.shape, hidden_size))
-        if first_layer:
-            with safe_open(self._state_file(first_layer, ranks.rank), "pt") as file:
-                self._hidden.copy_(file.get_tensor("hidden"))
+        for name, model in zip(self._STATES, (self._model, self._whole), strict=False):
+            # Also when resuming: it loads what lies around the layers, which must not happen while one is read ahead.
+            self._states[name] = model.embed(ids, self._allocate(*ids.shape, hidden_size))
+            if first_layer:
+                with safe_open(self._state_file(first_layer, ranks.rank), "pt") as file:
+                    self._states[name].copy_(file.get_tensor(name))
 
     def observe(self, index: int, weights: dict[str, Tensor], sites: list[Site]) -> LayerStatistics:
-        return self._observer.observe(self._model.layer(index, weights), self._hidden, sites)
+        statistics = self._observer.observe(self._model.layer(index, weights), self.hidden, sites)
+        self._save(index + 1)
+        return statistics
 
-    def save(self, index: int) -> None:
-        """Keep the stream as the input of that layer. It must be done before the next `observe`."""
-        self._folder.write_tensors(self._state_file(index, self._ranks.rank), {"hidden": self._hidden})
+    def settle(self, index: int, solved: Mapping[str, Weight]) -> None:
+        """Take note of the layer as it will be written."""
+
+    def head_inputs(self) -> Iterator[Tensor]:
+        """Once every layer is done, pieces [n, H] of what the output head reads."""
+        for rows in batches(self.hidden, self._model.device):
+            yield self._model.head_inputs(self.hidden[rows]).flatten(0, 1)
 
     def curvature(self, index: int) -> dict[str, Tensor]:
         return load_file(curvature_file(self._folder, index)) if self._stages.gradients else {}
@@ -67,6 +92,10 @@ class CalibrationStream:
         for rank in range(self._ranks.count):
             self._state_file(index, rank).unlink(missing_ok=True)
         curvature_file(self._folder, index).unlink(missing_ok=True)
+
+    def _save(self, index: int) -> None:
+        """Keep the streams as the input of that layer. The writing must be done before they next change."""
+        self._writing.start(self._folder.write_tensors, self._state_file(index, self._ranks.rank), self._states)
 
     def _state_file(self, index: int, rank: int) -> Path:
         return self._folder.work / f"input-{index}-{rank}.safetensors"

@@ -65,12 +65,12 @@ class Awq(AutoFormat):
     def config(self, targets: Targets) -> dict[str, Any]:
         # Engines match these as substrings. "mlp.gate" would take a dense layer's "mlp.gate_proj" with it, so each
         # router is named with its layer, and "layers.6" would take "layers.60".
-        routers = [f"layers.{index}.{router}" for index in targets.moe_layers for router in targets.routers]
+        routers = [f"layers.{index}.{router}" for index in targets.experts for router in targets.routers]
         carried = [f"{part}." if part.startswith("layers.") else part for part in targets.carried_parts]
         return {
             "quant_method": self.name,
             "bits": 4,
-            "group_size": targets.experts.group_size,
+            "group_size": targets.only_scheme.group_size,
             "zero_point": True,
             "version": "gemm",
             "modules_to_not_convert": ["lm_head", *targets.plain_modules, *carried, *routers],
@@ -105,12 +105,12 @@ class Gptq(AutoFormat):
         return weight
 
     def config(self, targets: Targets) -> dict[str, Any]:
-        modules = filter(None, (targets.dense_modules, targets.expert_modules))
+        modules = filter(None, (list(targets.dense), targets.expert_modules))
         return {
             "quant_method": self.name,
             "checkpoint_format": "gptq",
-            "bits": targets.experts.bits,
-            "group_size": targets.experts.group_size,
+            "bits": targets.only_scheme.bits,
+            "group_size": targets.only_scheme.group_size,
             "sym": True,
             "desc_act": False,
             "lm_head": False,

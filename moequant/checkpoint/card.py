@@ -12,21 +12,35 @@ from transformers import CONFIG_MAPPING
 
 from moequant.checkpoint.formats import FORMATS
 from moequant.checkpoint.manifest import mean_expert_error, starved_experts
+from moequant.checkpoint.schemes import describe_schemes, experts_differ
 from moequant.sizes import format_size
 
 _FP16_HEADROOM = 65504 / 4  # other text may drive activations higher than calibration did
+_MIXED_CAVEAT = (
+    "The experts' scheme differs by layer. Stock transformers applies one to all, and then either fails or gives a "
+    "wrong model and raises nothing. Use vLLM or moequant.load, or quantize without --mixed-experts."
+)
 
 
-def serve_command(model: str, tp: int) -> str:
+def caveat(manifest: dict[str, Any]) -> str | None:
+    """Where the output does not load rightly."""
+    return _MIXED_CAVEAT if experts_differ(manifest["schemes"]) else FORMATS[manifest["format"]].caveat
+
+
+def serve_command(model: str, tp: int, model_type: str) -> str:
     safe = f"./{model}" if model.startswith("-") else model
-    return shlex.join(["vllm", "serve", safe, *(["--tensor-parallel-size", str(tp)] if tp > 1 else [])])
+    flags = ["--tensor-parallel-size", str(tp)] if tp > 1 else []
+    flags += ["--trust-remote-code"] if model_type == "kimi_k2" else []  # its tokenizer is the repository's own code
+    return shlex.join(["vllm", "serve", safe, *flags])
 
 
 def model_card(manifest: dict[str, Any], output: Path, source_folder: Path) -> str:
     source = manifest["source"]
-    header = _licence(source_folder / "README.md") | {"tags": ["moequant", manifest["format"], "moe", "4-bit"]}
+    bits = (manifest["schemes"]["experts"] or {}).get("bits")
+    tags = ["moequant", *([manifest["format"], "moe", f"{bits}-bit"] if bits else ["moe"])]
+    header = _licence(source_folder / "README.md") | {"tags": tags + ["pruned"] * bool(manifest["pruned_experts"])}
     if source["revision"] and "/" in source["name"]:
-        header |= {"base_model": source["name"], "base_model_relation": "quantized"}
+        header |= {"base_model": source["name"], "base_model_relation": "quantized" if bits else "finetune"}
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"code": _code, "size": format_size}
     template = environment.from_string(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8"))
@@ -35,9 +49,11 @@ def model_card(manifest: dict[str, Any], output: Path, source_folder: Path) -> s
     return template.render(
         header=yaml.safe_dump(header),
         name=name,
+        bits=bits,
         literal_name=json.dumps(name, ensure_ascii=False),
-        serve=serve_command(name, manifest["tensor_parallel"]),
-        caveat=FORMATS[manifest["format"]].caveat,
+        serve=serve_command(name, manifest["tensor_parallel"], manifest["model_type"]),
+        caveat=caveat(manifest),
+        parts=describe_schemes(manifest["schemes"]),
         has_class=manifest["model_type"] in CONFIG_MAPPING,
         starved=len(starved_experts(manifest)),
         error=mean_expert_error(manifest),

@@ -1,7 +1,8 @@
 """File formats: how a packed matrix becomes named tensors and back, and how a config announces them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from moequant.packing import PackedWeight
 
 # Engines disagree on the names of the block and the projections, so this takes every spelling. It must take nothing
 # else: transformers' Llama-4 experts have their activation as a module beside the projections.
-EXPERTS_PATTERN = r"re:.*\.experts\.\d+\.(gate_proj|up_proj|down_proj|w1|w2|w3)$"
+_EXPERTS = r"experts\.\d+\.(gate_proj|up_proj|down_proj|w1|w2|w3)$"
+_ANY_LAYER = r"\d+"
 
 
 class CompressedTensors:
@@ -34,17 +36,28 @@ class CompressedTensors:
         return PackedWeight(words, part("weight_scale"), words.shape[-1] * 32 // columns)
 
     def config(self, targets: Targets) -> dict[str, Any]:
-        groups = {"group_0": self._group([EXPERTS_PATTERN], targets.experts)}
-        if targets.dense:
-            patterns = [rf"re:.*\.layers\.\d+\.{re.escape(module)}$" for module in targets.dense_modules]
-            groups["group_1"] = self._group(patterns, targets.dense)
+        # The experts come first, and share no group: transformers gives them the first one that names them.
+        groups = [
+            self._group(
+                [rf"re:.*\.{_EXPERTS}" if layers == _ANY_LAYER else rf"re:.*\.layers\.{layers}\.\w+\.{_EXPERTS}"],
+                scheme,
+            )
+            for scheme, layers in _layer_patterns(targets.experts)
+        ]
+        patterns = defaultdict(list)
+        for module, by_layer in targets.dense.items():
+            for scheme, layers in _layer_patterns(by_layer):
+                patterns[scheme].append(rf"re:.*\.layers\.{layers}\.{re.escape(module)}$")
+        if targets.head:
+            patterns[targets.head].append(r"re:(.*\.)?lm_head$")
+        groups += [self._group(each, scheme) for scheme, each in patterns.items()]
         return {
             "quant_method": self.name,
             "format": "pack-quantized",
             "quantization_status": "compressed",
-            "config_groups": groups,
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": [
-                "lm_head",
+                *([] if targets.head else ["lm_head"]),
                 *(rf"re:.*\.{re.escape(router)}$" for router in targets.routers),
                 *(f"re:{pattern}" for pattern in targets.carried_patterns),
             ],
@@ -90,6 +103,13 @@ class CompressedTensors:
             "actorder": None,
         }
         return {"targets": patterns, "format": "pack-quantized", "input_activations": None, "weights": weights}
+
+
+def _layer_patterns(by_layer: Mapping[int, Scheme | None]) -> Iterator[tuple[Scheme, str]]:
+    """Each scheme, and a regular expression for the numbers of its layers."""
+    for scheme in filter(None, dict.fromkeys(by_layer.values())):
+        layers = [str(index) for index, each in by_layer.items() if each == scheme]
+        yield scheme, _ANY_LAYER if len(layers) == len(by_layer) else f"({'|'.join(layers)})"
 
 
 Format = CompressedTensors | Awq | Gptq

@@ -54,6 +54,15 @@ def fetch_folder(model: str | Path) -> Path:
     return _download(huggingface_hub.snapshot_download, model, ignore_patterns=list(OTHER_WEIGHTS))
 
 
+def is_at_hand(model: str | Path) -> bool:
+    """Whether its weights can be read without a download."""
+    path = Path(model).expanduser()
+    if not path.exists():
+        config = huggingface_hub.try_to_load_from_cache(str(model), "config.json")
+        path = Path(config).parent if isinstance(config, str) else path
+    return any(path.glob("*.safetensors"))
+
+
 def _download(download: Callable[..., Any], model: str | Path, **options: Any) -> Path:
     try:
         return Path(download(str(model), **options))

@@ -35,6 +35,11 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest
 
 
+def is_calibrated(manifest: dict[str, Any]) -> bool:
+    """Whether the experts' errors are those of their outputs. Pruning and a budget use data even with `rtn`."""
+    return bool({"gptq", "awq"} & manifest["recipe"]["stages"].keys())
+
+
 def starved_experts(manifest: dict[str, Any]) -> list[tuple[int, int, int]]:
     """(layer, expert, tokens) of each expert that calibration gave too few tokens."""
     return [
@@ -44,11 +49,12 @@ def starved_experts(manifest: dict[str, Any]) -> list[tuple[int, int, int]]:
     ]
 
 
-def mean_expert_error(manifest: dict[str, Any]) -> float:
+def mean_expert_error(manifest: dict[str, Any]) -> float | None:
+    """None if the experts are not quantized."""
     errors = [
         error
         for layer in manifest["layers"]
         for matrix in layer.get("experts", {}).get("error", {}).values()
         for error in matrix
     ]
-    return sum(errors) / len(errors)
+    return sum(errors) / len(errors) if errors else None

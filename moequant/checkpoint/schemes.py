@@ -1,8 +1,11 @@
 """What a checkpoint quantizes and how finely, in terms that no file format owns."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -15,16 +18,54 @@ class Scheme:
 class Targets:
     """Modules are named within a decoder layer, as on disk: "self_attn.q_proj"."""
 
-    experts: Scheme
-    dense: Scheme | None
+    experts: Mapping[int, Scheme]  # by layer
+    dense: Mapping[str, Mapping[int, Scheme | None]]  # by module and layer, for those that some layer quantizes
+    head: Scheme | None
     expert_modules: Sequence[str]
-    dense_modules: Sequence[str]  # those that `dense` applies to
     plain_modules: Sequence[str]  # every other matrix but the routers
     routers: Sequence[str]  # in every spelling
-    moe_layers: Sequence[int]
     carried_parts: Sequence[str]  # sub-models that may hold modules of the same names: "layers.61", "mtp"
+
+    @property
+    def only_scheme(self) -> Scheme:
+        """For a format that has one for all matrices."""
+        return next(iter(self.experts.values()))
 
     @property
     def carried_patterns(self) -> list[str]:
         """Regular expressions that match, from its start, the full name of any module in a carried part."""
         return [rf"(.*\.)?{re.escape(part)}\." for part in self.carried_parts]
+
+
+def describe_schemes(schemes: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """A manifest's `schemes` in words, as pairs such as ("Routed experts", "4 bits, groups of 128")."""
+    by_module: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for part, scheme in schemes.get("parts", {}).items():
+        if found := re.fullmatch(r"layers\.(\d+)\.(.+)", part):
+            by_module[found[2]][_in_words(scheme)].append(int(found[1]))
+    texts = {
+        module: "; ".join(words + f" in {_layers(layers)}" * (len(each) > 1) for words, layers in sorted(each.items()))
+        for module, each in by_module.items()
+    }
+    yield "Routed experts", texts.pop("experts", _in_words(schemes["experts"]))
+    if not texts:
+        yield "Attention and other dense matrices", _in_words(schemes["dense"])
+    for text, modules in itertools.groupby(texts, texts.__getitem__):
+        yield ", ".join(modules), text
+    yield "Output head", _in_words(schemes.get("parts", {}).get("lm_head"))
+
+
+def experts_differ(schemes: Mapping[str, Any]) -> bool:
+    """By layer. Stock transformers then applies the first layer's scheme to all."""
+    return any(part.endswith(".experts") for part in schemes.get("parts", {}))
+
+
+def _in_words(scheme: Mapping[str, int] | None) -> str:
+    return f"{scheme['bits']} bits, groups of {scheme['group_size']}" if scheme else "not quantized"
+
+
+def _layers(indices: Sequence[int]) -> str:
+    """As "layers 0-3, 7"."""
+    runs = [[index for _, index in run] for _, run in itertools.groupby(enumerate(indices), lambda p: p[1] - p[0])]
+    spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"layer{'s' * (len(indices) > 1)} {', '.join(spans)}"

@@ -9,6 +9,7 @@ import typer
 
 from moequant import __version__
 from moequant.cli import bench, evaluate, generate, inspect, quantize, recipes, verify
+from moequant.cli.allocator import keep_freed_pages
 from moequant.cli.terminal import err, out
 from moequant.errors import MoequantError
 from moequant.launch import ReportedByFirstRank
@@ -31,9 +32,12 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _moequant(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Turn a Mixture-of-Experts checkpoint into a 4-bit one, and measure what that cost."""
+    if context.invoked_subcommand not in ("bench", "generate"):  # those keep to a memory cap, or measure one
+        keep_freed_pages()
 
 
 def main() -> None:

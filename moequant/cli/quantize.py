@@ -11,7 +11,7 @@ from moequant.cli.terminal import TerminalProgress, out
 from moequant.cli.verify import print_verification
 from moequant.launch import current_launch
 from moequant.recipe import DEFAULT_RECIPE, load_recipe
-from moequant.sizes import format_size
+from moequant.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
     from moequant.pipeline import Result
@@ -34,6 +34,18 @@ def quantize(
     dense_bits: Annotated[
         int | None, Option(metavar="4|8|16", help="For attention, shared experts and dense layers. Default: 16.")
     ] = None,
+    expert_bits: Annotated[
+        int | None, Option(metavar="4|8|16", help="For the routed experts. 16 is for pruning alone. Default: 4.")
+    ] = None,
+    target_size: Annotated[
+        str | None, Option(metavar="SIZE", help="Choose the best bits and groups for a folder of at most, say, 16GB.")
+    ] = None,
+    mixed_experts: Annotated[
+        bool, Option("--mixed-experts", help="Let --target-size vary the experts by layer. Not for stock transformers.")
+    ] = False,
+    prune: Annotated[
+        float | None, Option(metavar="FRACTION", help="Drop this share of each layer's experts, such as 0.25.")
+    ] = None,
     tp: Annotated[int, Option(metavar="N", help="Choose groups that vLLM can split over N GPUs.")] = 1,
     format: Annotated[
         str, Option(metavar="NAME", help="compressed-tensors, awq or gptq. Stock transformers loads only the first.")
@@ -44,7 +56,9 @@ def quantize(
     """Write a 4-bit copy of a model, and verify it. The same command resumes an interrupted run."""
     launch = current_launch()
     if launch.count == 1:  # a slip shows before torch loads; among several ranks, the others would wait for this one
-        load_recipe(recipe).overridden(group_size=group_size, dense_bits=dense_bits)
+        load_recipe(recipe).overridden(prune, group_size=group_size, dense_bits=dense_bits, expert_bits=expert_bits)
+        if target_size is not None:
+            parse_size(target_size, "--target-size")
     if launch.rank:
         warnings.simplefilter("ignore")
     result = moequant.quantize(
@@ -56,6 +70,10 @@ def quantize(
         seq_len=seq_len,
         group_size=group_size,
         dense_bits=dense_bits,
+        expert_bits=expert_bits,
+        target_size=target_size,
+        mixed_experts=mixed_experts,
+        prune=prune,
         tp=tp,
         format=format,
         device=device,
@@ -67,27 +85,31 @@ def quantize(
 
 
 def _print_summary(model: str, result: "Result") -> None:
-    from moequant.checkpoint.card import serve_command
-    from moequant.checkpoint.formats import FORMATS
-    from moequant.checkpoint.manifest import mean_expert_error, starved_experts
+    from moequant.checkpoint.card import caveat, serve_command
+    from moequant.checkpoint.manifest import is_calibrated, mean_expert_error, starved_experts
 
     manifest, output = result.manifest, str(result.path)
     before, after = manifest["source"]["size"], manifest["size"]
     out.print(f"Wrote and verified {output}.")
     out.print(f"  Size     {format_size(before)} to {format_size(after)} ({before / after:.1f} times smaller)")
     print_verification(result.verification)
-    measured_on = "outputs on the calibration tokens" if manifest["data"] else "weights"
-    out.print(f"  Error    {mean_expert_error(manifest):.3f}, the mean relative error of the experts' {measured_on}")
+    if (error := mean_expert_error(manifest)) is not None:
+        measured_on = "outputs on the calibration tokens" if is_calibrated(manifest) else "weights"
+        out.print(f"  Error    {error:.3f}, the mean relative error of the experts' {measured_on}")
     if starved := sorted(starved_experts(manifest), key=lambda each: each[2]):
         worst = ", ".join(
             f"layer {layer} expert {expert} ({n} tokens)" for layer, expert, n in starved[:_STARVED_SHOWN]
         )
         more = ", ..." if len(starved) > _STARVED_SHOWN else ""
         out.print(f"  Starved  {len(starved)} experts: {worst}{more}. More --data or --samples may reach them.")
-    elif manifest["data"]:
+    elif is_calibrated(manifest):
         out.print("  Starved  no experts")
-    if caveat := FORMATS[manifest["format"]].caveat:
-        out.print(f"  Format   {manifest['format']}. {caveat}")
+    if manifest["pruned_experts"]:
+        out.print(f"  Pruned   {manifest['pruned_experts']} experts of each layer. KL on text unseen in calibration:")
+        for each in manifest["damage"]:
+            out.print(f"           {each['kl']:6.3f}  {each['source']} ({each['tokens']:,} tokens)")
+    if limit := caveat(manifest):
+        out.print(f"  Format   {manifest['format']}. {limit}")
     out.print("Next:")
     out.print(f"  {shlex.join(['moequant', 'eval', model, output])}")
-    out.print(f"  {serve_command(output, manifest['tensor_parallel'])}")
+    out.print(f"  {serve_command(output, manifest['tensor_parallel'], manifest['model_type'])}")

@@ -27,6 +27,7 @@ def verify(
 def print_verification(result: "Verification") -> None:
     hashes = f"{result.hashed_files} files match their hashes" if result.hashed_files else "no manifest, so no hashes"
     out.print(f"  Tensors  all {result.source_tensors:,} of the source accounted for and finite; {hashes}")
-    out.print(f"  Experts  {result.expert_matrices:,} of {result.expert_matrices:,} matrices packed")
+    if result.expert_matrices:
+        out.print(f"  Experts  {result.expert_matrices:,} of {result.expert_matrices:,} matrices packed")
     probe = result.probe
     out.print(f"  Probe    KL {probe.kl:.3g}, same top token {probe.top1_agreement:.1%}, on {probe.tokens} tokens")

@@ -24,6 +24,8 @@ _LAYER_ERROR = 0.7
 _EXPERT_LIKENESS = 0.85  # gate and up exchanged give 0.7, and another expert 0
 _WEIGHT_LIKENESS = 0.9  # rounding gives 0.99, or 0.92 beside the worst outlier
 _EXPERTS_GAIN = 0.2  # how far the typical expert's output may be scaled
+_REFITTED_GAIN = 0.6  # how far any may be, to make up for pruned ones
+_REFITTED_LIKENESS = 0.75
 _NEGLIGIBLE = 1e-3  # of the median expert's output
 _EXPERT_TOKENS, _SAMPLED_ROWS = 16, 4
 
@@ -43,7 +45,7 @@ class ChangeOfBasis:
 class Answers:
     """What one model's layer made of a short row. It is all small, so the layer itself can be dropped."""
 
-    update: Tensor  # [length, H]: what the layer added to the stream
+    update: Tensor | None  # [length, H]: what the layer added to the stream
     attention: Tensor | None = None  # [length, H]
     router: Tensor | None = None  # [E, tokens]: its logits, and what it adds to them
     experts: Tensor | None = None  # [E, tokens, H]: of every expert, whether it was chosen or not
@@ -68,6 +70,13 @@ class Answers:
             answers._ask_experts(layer, architecture, inputs[1 : 1 + _EXPERT_TOKENS])
         return answers
 
+    def of_experts(self, kept: list[int]) -> "Answers":
+        """What a layer with only those experts must still match. Its tokens go elsewhere, so its update need not."""
+        assert self.router is not None and self.experts is not None
+        return Answers(
+            None, self.attention, self.router[kept], self.experts[kept], tuple(w[kept] for w in self.weights)
+        )
+
     def _ask_experts(self, layer: Layer, architecture: Architecture, inputs: Tensor) -> None:
         gate_up, down = (layer.module.get_parameter(name) for name in (architecture.gate_up, architecture.down))
         dtype = (
@@ -87,6 +96,7 @@ def faults(
     to_candidate: ChangeOfBasis,
     gain: float,
     attention_is_quantized: bool,
+    makes_up_for_pruning: bool,
 ) -> Iterator[str]:
     """The parts that are unlike the source's, as "expert 3 of". `gain` is what the source multiplies them by.
 
@@ -95,7 +105,7 @@ def faults(
     floor = 0.02 * stream_norms  # a part that adds almost nothing is judged against the rounding of the stream
     if expected.attention is not None and actual.attention is not None:
         error = relative_error(actual.attention, to_candidate(expected.attention * gain), floor)
-        if not error < _ATTENTION_ERROR[attention_is_quantized]:
+        if not error < _ATTENTION_ERROR[attention_is_quantized or makes_up_for_pruning]:
             yield "the attention of"
     if expected.router is not None and actual.router is not None:
         errors = (actual.router - expected.router).norm(dim=1)
@@ -103,7 +113,11 @@ def faults(
             yield "the router of"
     if expected.experts is not None and actual.experts is not None:
         wanted = to_candidate(expected.experts * gain)
-        alike = _likeness(actual.experts, wanted).median(-1).values > _EXPERT_LIKENESS
+        if makes_up_for_pruning:
+            own_gains = _gains(actual.experts, wanted).nanmedian(-1).values.nan_to_num(1)
+            wanted *= own_gains.clamp(1 - _REFITTED_GAIN, 1 + _REFITTED_GAIN)[:, None, None]
+        least = _REFITTED_LIKENESS if makes_up_for_pruning else _EXPERT_LIKENESS
+        alike = _likeness(actual.experts, wanted).median(-1).values > least
         # An outlier channel can ruin the output of weights that are nonetheless rounded rightly.
         pairs = zip(actual.weights, expected.weights, (1, 1, to_candidate.scale * gain), strict=True)
         alike |= (
@@ -112,16 +126,21 @@ def faults(
         sizes = torch.maximum(*(each.norm(dim=-1).median(-1).values for each in (actual.experts, wanted)))
         alike |= sizes < _NEGLIGIBLE * sizes.median()
         yield from (f"expert {expert} of" for expert in (~alike).nonzero()[:, 0].tolist())
-        gains = (actual.experts * wanted).sum(-1) / wanted.square().sum(-1)
-        if (gains.nanmedian() - 1).abs() > _EXPERTS_GAIN:
+        if (_gains(actual.experts, wanted).nanmedian() - 1).abs() > _EXPERTS_GAIN:
             yield "the size of the experts' outputs in"
-    if not relative_error(actual.update, to_candidate(expected.update), floor) < _LAYER_ERROR:
-        yield "the output of"
+    if expected.update is not None and actual.update is not None:
+        error = relative_error(actual.update, to_candidate(expected.update), floor)
+        if not error < _LAYER_ERROR:
+            yield "the output of"
 
 
 def relative_error(actual: Tensor, expected: Tensor, floor: Tensor | float = 1e-20) -> Tensor:
     """The median over tokens, since a few of them choose other experts after any change at all."""
     return ((actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=floor)).median()
+
+
+def _gains(actual: Tensor, expected: Tensor) -> Tensor:
+    return (actual * expected).sum(-1) / expected.square().sum(-1)
 
 
 def _likeness(actual: Tensor, expected: Tensor) -> Tensor:

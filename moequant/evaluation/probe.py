@@ -1,15 +1,21 @@
 """Running a checkpoint beside its source on a short text, with one layer of one of them in memory at a time."""
 
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from moequant.algorithms.rotation import Rotation
 from moequant.calibration.documents import read_documents
 from moequant.calibration.windows import BUNDLED_FILES, HELD_OUT, Windows
+from moequant.checkpoint.manifest import MANIFEST
 from moequant.checkpoint.reader import is_finite
 from moequant.errors import MoequantError
 from moequant.evaluation.fidelity import Fidelity, Trace, compare_traces
 from moequant.evaluation.layer_check import UNQUANTIZED_ERROR, Answers, ChangeOfBasis, faults, relative_error
+from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
 from moequant.packing import PackedWeight
@@ -19,13 +25,39 @@ _ROWS, _LENGTH = 2, 256
 _OPENING = 300  # characters
 _LOCAL = slice(0, 1), slice(0, 64)  # the tokens on which each part is judged alone
 _KL = 1.0  # nats; rounding gives up to 0.3, and a broken model 5 or more
+_KL_OF_PRUNING = 6.0  # times the share of the experts that is dropped
+_PACKED_HEAD_ERROR = 0.3
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What a manifest says was done beyond rounding. The weights must bear it out."""
+
+    rotation: Rotation | None
+    dropped: int
+    kept: dict[int, list[int]]  # by layer, the source's numbers of the experts that a pruned model has
+
+    @classmethod
+    def of(cls, manifest: dict[str, Any], source: Architecture, folder: Path) -> "Changes":
+        seed, order = manifest.get("rotation_seed"), manifest.get("rotation_order")
+        try:
+            dropped, experts = manifest.get("pruned_experts", 0), set(range(source.num_experts))
+            kept = {index: manifest["layers"][index]["pruning"]["kept"] for index in source.moe_layers if dropped}
+            if any(not len(each) == len(experts & {*each}) == len(experts) - dropped for each in kept.values()):
+                raise ValueError("the kept experts do not add up")
+            if order is not None and sorted(order) != list(range(source.hidden_size)):
+                raise ValueError("rotation_order is no order of the channels")
+            rotation = None if seed is None else Rotation(source.hidden_size, seed, order)
+            return cls(rotation, dropped, kept)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise MoequantError(f"{folder / MANIFEST} is damaged, or is of another source ({error!r})") from error
 
 
 @torch.no_grad()
 def run_probe(
     source: StoredModel,
     candidate: StoredModel,
-    rotation_seed: int | None,
+    changes: Changes,
     device: torch.device,
     trust_remote_code: bool,
     progress: Progress,
@@ -34,14 +66,16 @@ def run_probe(
         if not holds:  # a comparison with NaN is false, so NaN fails too
             raise MoequantError(f"{candidate.checkpoint.name} is broken: {fault}")
 
+    head_error = UNQUANTIZED_ERROR
     for name, weight in candidate.outer().items():
         require(is_finite(weight), f"{name} is not finite")
+        head_error = _PACKED_HEAD_ERROR if isinstance(weight, PackedWeight) else head_error
     windows = _probe_text(source, trust_remote_code)
     models = StreamedModel(source, device), StreamedModel(candidate, device)
     expected, actual = (Trace(model, model.embed(windows.ids), []) for model in models)
     to_candidate = ChangeOfBasis(
         scale=(actual.hidden.float().norm() / expected.hidden.float().norm()).item(),
-        rotation=None if rotation_seed is None else Rotation(source.architecture.hidden_size, rotation_seed),
+        rotation=changes.rotation,
     )
     require(relative_error(actual.hidden, to_candidate(expected.hidden)) < UNQUANTIZED_ERROR, "its embedding is wrong")
 
@@ -50,6 +84,7 @@ def run_probe(
         row = to_candidate(expected.hidden[_LOCAL]).to(actual.model.dtype)
         layer = expected.model.layer(index)
         wanted = Answers.of(layer, source.architecture, expected.hidden[_LOCAL])
+        wanted = wanted.of_experts(changes.kept[index]) if index in changes.kept else wanted
         layer.advance(expected.hidden)
         del layer
 
@@ -61,14 +96,16 @@ def run_probe(
         answers = Answers.of(layer, candidate.architecture, row)
         layer.advance(actual.hidden)
         del layer, weights
-        for part in faults(wanted, answers, row[0].float().norm(dim=-1), to_candidate, gain, is_quantized):
+        norms = row[0].float().norm(dim=-1)
+        for part in faults(wanted, answers, norms, to_candidate, gain, is_quantized, bool(changes.dropped)):
             require(False, f"{part} layer {index} is unlike its source")
 
     final = expected.hidden[_LOCAL]
     logits = actual.model.logits(to_candidate(final).to(actual.model.dtype))
-    require(relative_error(logits, expected.model.logits(final)) < UNQUANTIZED_ERROR, "its final norm or head is wrong")
+    require(relative_error(logits, expected.model.logits(final)) < head_error, "its final norm or head is wrong")
     fidelity = compare_traces(expected, [actual], [windows])[0][windows.source]
-    require(fidelity.kl < _KL, f"it does not answer like its source (KL {fidelity.kl:.2f})")
+    limit = _KL + _KL_OF_PRUNING * changes.dropped / source.architecture.num_experts
+    require(fidelity.kl < limit, f"it does not answer like its source (KL {fidelity.kl:.2f})")
     return fidelity
 
 

@@ -11,9 +11,10 @@ from moequant.checkpoint.reader import Checkpoint
 from moequant.devices import choose_device
 from moequant.errors import MoequantError
 from moequant.evaluation.fidelity import Fidelity
-from moequant.evaluation.probe import run_probe
-from moequant.models.granite import as_written
+from moequant.evaluation.probe import Changes, run_probe
+from moequant.models.pruned import Pruned
 from moequant.models.stored import StoredModel, expert_modules
+from moequant.models.written import as_written
 from moequant.progress import SILENT, Progress
 
 _TOKENIZER_SAMPLE = "Tides rise twice a day: 12.4 h apart.\n\n    def f(x): return x['a']  # 潮汐, Größe"
@@ -23,7 +24,7 @@ _FREE_CONFIG_KEYS = ("quantization_config", "tie_word_embeddings")  # the weight
 @dataclass(frozen=True)
 class Verification:
     source_tensors: int
-    expert_matrices: int  # every one of which is packed
+    expert_matrices: int  # every one of which is packed; none in a model that is only pruned
     hashed_files: int
     probe: Fidelity
 
@@ -44,21 +45,23 @@ def verify_checkpoint(
     output: Checkpoint, source: Checkpoint, device: torch.device, trust_remote_code: bool, progress: Progress
 ) -> Verification:
     candidate, original = StoredModel(output), StoredModel(source)
-    if not output.is_quantized:
+    manifest = read_manifest(output.folder) or {}
+    if not output.is_quantized and not manifest.get("pruned_experts"):
         raise MoequantError(f"{output.name} is not quantized: its config has no 4-bit quantization_config")
     if source.is_quantized:
         raise MoequantError(
             f"--source {source.name} is itself quantized; give the model that {output.name} was made from"
         )
-    manifest = read_manifest(candidate.checkpoint.folder) or {}
-    _check_config(candidate, original)
-    _check_accounting(candidate, original)
-    packed = _count_packed_experts(candidate)
+    changes = Changes.of(manifest, original.architecture, output.folder)
+    expected = Pruned(as_written(original), changes.dropped) if changes.dropped else as_written(original)
+    _check_config(candidate, expected)
+    _check_accounting(candidate, expected if changes.dropped else original)
+    packed = _count_packed_experts(candidate) if output.is_quantized else 0
     for file, digest in manifest.get("sha256", {}).items():
         if not (path := output.folder / file).is_file() or file_sha256(path) != digest:
             raise MoequantError(f"{path} has changed since it was written")
     _check_tokenizer(candidate, original, trust_remote_code)
-    probe = run_probe(original, candidate, manifest.get("rotation_seed"), device, trust_remote_code, progress)
+    probe = run_probe(original, candidate, changes, device, trust_remote_code, progress)
     return Verification(len(original.checkpoint.tensors.entries), packed, len(manifest.get("sha256", {})), probe)
 
 
@@ -69,8 +72,8 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flat.items() if not key.endswith((*_FREE_CONFIG_KEYS, "transformers_version"))}
 
 
-def _check_config(candidate: StoredModel, original: StoredModel) -> None:
-    expected, actual = _settings(as_written(original).config), _settings(candidate.config)
+def _check_config(candidate: StoredModel, written: StoredModel) -> None:
+    expected, actual = _settings(written.config), _settings(candidate.config)
     for key in sorted(expected.keys() | actual.keys(), key=lambda key: (key != "model_type", key)):
         if expected.get(key) != actual.get(key):
             raise MoequantError(

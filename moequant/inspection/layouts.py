@@ -29,9 +29,13 @@ class Layout:
         memory = self.quantized or self.current
         return bool(memory and memory["fits"])
 
+    @property
+    def group_size(self) -> int | None:
+        return self.plan.experts.group_size if self.plan and self.plan.experts else None
+
     def as_dict(self) -> dict[str, Any]:
         described = {key: value for key, value in vars(self).items() if key != "plan"}
-        return described | {"group_size": self.plan and self.plan.experts.group_size}
+        return described | {"group_size": self.group_size}
 
 
 def layouts_as_is(structure: Structure, server: Server, tp: int | None) -> list[Layout]:
@@ -65,9 +69,7 @@ def choose_layout(layouts: list[Layout], tp: int | None) -> Layout | None:
     """With `tp`, that many GPUs. Otherwise the fewest that fit, and on those the largest groups."""
     if tp is None:
         fitting = [layout for layout in layouts if layout.fits]
-        return min(
-            fitting, key=lambda each: (each.gpus, -each.plan.experts.group_size if each.plan else 0), default=None
-        )
+        return min(fitting, key=lambda each: (each.gpus, -(each.group_size or 0)), default=None)
     chosen = next((layout for layout in layouts if layout.gpus == tp), None)
     if layouts and not chosen:
         counts = ", ".join(map(str, sorted({layout.gpus for layout in layouts})))

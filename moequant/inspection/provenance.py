@@ -24,6 +24,8 @@ def read_provenance(model: str) -> dict[str, Any] | None:
         return None
     try:
         layers = [_layer(layer["index"], layer["experts"]) for layer in manifest["layers"] if "experts" in layer]
+        if not manifest["schemes"]["experts"]:  # only pruned
+            return None
         return {key: manifest[key] for key in _COPIED} | {"mean_error": mean_expert_error(manifest), "layers": layers}
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise MoequantError(f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error})") from error

@@ -18,8 +18,6 @@ from moequant.models.families import FAMILIES
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _TOP_KS = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
-# Types that only their repository's own code runs, and a class of transformers with tensors of the same shapes.
-_STAND_INS = {"deepseek": "glm4_moe"}
 _UNANNOUNCED_PREDICTION_LAYERS = {"qwen3_next": 1}  # in its checkpoints, but not in its config
 _SHARED_EXPERT = re.compile(r"\.shared_(experts?|mlp)\.")
 
@@ -52,8 +50,6 @@ class Structure:
             self.obstacle = self.architecture.refusal
         else:
             self.obstacle = f"{name} has the model type {self.model_type}, which transformers has no class for"
-            if stand_in := _STAND_INS.get(self.model_type):
-                self.architecture = LenientArchitecture(checkpoint.config | {"model_type": stand_in}, name)
         self.experts, self.top_k = self.number(*_EXPERT_COUNTS), self.number(*_TOP_KS)
         self.tensors = distinct_tensors(self.architecture.skeleton) if self.architecture else {}
         self.routed = {name for name, tensor in self.tensors.items() if self._is_routed(name, tensor)}

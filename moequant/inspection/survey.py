@@ -60,6 +60,8 @@ def inspect(
         raise MoequantError("--samples, --seq-len and --ep concern routing; add --data, such as `--data bundled`")
     choices = {"recipe": recipe, "group_size": group_size, "dense_bits": dense_bits}
     settings = load_recipe(recipe or DEFAULT_RECIPE).overridden(group_size=group_size, dense_bits=dense_bits)
+    if settings.stages.prune and settings.stages.prune.fraction:
+        raise MoequantError("inspect does not predict a pruned model; drop the stage `prune`, or inspect the output")
     checkpoint = Checkpoint(model)
     structure = Structure(checkpoint)
     result = structure.describe() | {"quantization": quantization_name(checkpoint.quantization)}
@@ -109,7 +111,8 @@ def _outlook(
             "measured": has_weights(checkpoint),
             "predicted": plan and Described(structure).predicted_size(plan),
         },
-        "schemes": plan and {"experts": asdict(plan.experts), "dense": plan.dense and asdict(plan.dense)},
+        "schemes": plan
+        and {"experts": plan.experts and asdict(plan.experts), "dense": plan.dense and asdict(plan.dense)},
         "serving": serving,
         "commands": _commands(checkpoint, choices, plan, chosen, server),
     }
@@ -135,17 +138,17 @@ def _commands(
 ) -> dict[str, str | None]:
     is_config = Path(checkpoint.name).expanduser().is_file()  # which the other commands do not take
     model = served = "MODEL" if is_config else checkpoint.name
-    quantize = serve = None
+    quantize, serve, model_type = None, None, str(checkpoint.config.get("model_type"))
     if plan:
         served = "MODEL-w4" if is_config else checkpoint.default_output
         options = choices | {"tp": plan.tp if plan.tp > 1 else None}
         flags = [str(word) for name, value in options.items() if value for word in (_flag(name), value)]
         quantize = shlex.join(["moequant", "quantize", model, "-o", served, *flags])
     if layout and server:
-        serve = serve_command(served, layout.gpus) + " --enable-expert-parallel" * layout.expert_parallel
+        serve = serve_command(served, layout.gpus, model_type) + " --enable-expert-parallel" * layout.expert_parallel
         serve += f" --max-model-len {server.workload.context}"
     elif plan and not server:
-        serve = serve_command(served, plan.tp)
+        serve = serve_command(served, plan.tp, model_type)
     return {"quantize": quantize, "serve": serve}
 
 

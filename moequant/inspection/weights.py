@@ -6,16 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
+from moequant.algorithms.rotation import Rotation
 from moequant.checkpoint.formats import FORMAT, Scheme
 from moequant.checkpoint.fp8 import is_fp8_config
 from moequant.checkpoint.reader import Checkpoint
 from moequant.footprint import carried_size, language_model_size, packed_size
 from moequant.inspection.structure import Structure
 from moequant.models.architecture import Architecture
-from moequant.models.granite import as_written
 from moequant.models.rotated import Rotated, residual_obstacle
 from moequant.models.stored import StoredModel, disk_name
-from moequant.plan import Plan
+from moequant.models.written import as_written
+from moequant.plan import HEAD, Plan
 from moequant.recipe import Recipe
 
 ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)\.")
@@ -47,7 +48,8 @@ class Described(StoredModel):
         """Granite is written as Mixtral, and rotating the residual stream unties a tied head."""
         written, rotate = as_written(self), recipe.stages.rotate
         if rotate and rotate.residual and not residual_obstacle(self):
-            written = Rotated(written, True, False, rotate.seed, self.architecture.skeleton.device)
+            rotation = Rotation(self.architecture.hidden_size, rotate.seed)
+            written = Rotated(written, rotation, False, rotate.seed, self.architecture.skeleton.device)
         return written.architecture
 
     def predicted_size(self, plan: Plan) -> int:
@@ -84,7 +86,7 @@ def stored_sizes(structure: Structure, itemsize: int) -> dict[str, int] | None:
         sizes |= {name: packed_size(tensor.shape, uniform, 2 + bits / 8) for name, tensor in matrices.items()}
     elif method == FORMAT.name and quantization.get("config_groups"):
         schemes, scale = declared_schemes(structure), 1 if "fp4" in str(quantization.get("format")) else itemsize
-        sizes |= {name: packed_size(matrices[name].shape, scheme, scale) for name, scheme in schemes.items()}
+        sizes |= {name: packed_size(structure.tensors[name].shape, scheme, scale) for name, scheme in schemes.items()}
     elif quantization:
         return None
     return sizes or None
@@ -100,7 +102,10 @@ def declared_schemes(structure: Structure) -> dict[str, Scheme]:
         module = name.removesuffix(".weight")
         if tensor.ndim == 3 and not architecture.refusal:
             module = f"{disk_name(architecture, name).rpartition('.')[0]}.0.{architecture.family.projections[0]}"
-        if _is_layer_matrix(name, tensor) and (scheme := FORMAT.declared(quantization, module)):
+        is_head = name == f"{HEAD}.weight"  # which engines quantize only if it is named
+        if (is_head or _is_layer_matrix(name, tensor)) and (
+            scheme := FORMAT.declared(quantization, module, not is_head)
+        ):
             schemes[name] = scheme
     return schemes
 

@@ -155,7 +155,7 @@ class CpuExperts(nn.Module):
         if tokens <= _CHUNK_TOKENS:
             return self._grouped(hidden, ids, weights, direct_tokens, turns)
         chunks = zip(*(each.split(_CHUNK_TOKENS) for each in (hidden, ids, weights)), strict=True)
-        return torch.cat([self._grouped(*chunk, direct_tokens, turns) for chunk in chunks])
+        return torch.cat([self._grouped(x, chosen, gates, direct_tokens, turns) for x, chosen, gates in chunks])
 
     def every_way(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         return self(hidden, ids, weights), self._grouped(hidden, ids, weights, 0, in_place)

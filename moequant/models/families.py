@@ -16,6 +16,8 @@ class Family:
     scales_expert_input: bool = False  # the routing weight multiplies an expert's input, not its output
     reordered_heads: bool = False  # vLLM reorders the rows of q_proj and k_proj as it loads them
     misrouted_in_gptq: bool = False  # in that format vLLM's kernel for AMD processors drops its routing function
+    plain_head: bool = False  # vLLM builds its output head without the quantization config
+    plain_experts_transposed: bool = False  # unquantized, they load only fused, as [E, in, out]
     native_type: str | None = None  # the transformers class that runs it, if not its own model_type
     native_defaults: tuple[tuple[str, Any], ...] = ()  # its config's defaults, where that class has others
     softmax_router: bool = False  # in place of that class's own router
@@ -29,7 +31,11 @@ _MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
 FAMILIES = {
     "mixtral": Family("Mixtral", _MIXTRAL_RENAMES, _MIXTRAL_PROJECTIONS),
     "phimoe": Family(
-        "Phi-3.5-MoE", (("mlp.router.", "mlp.gate."), *_MIXTRAL_RENAMES), _MIXTRAL_PROJECTIONS, misrouted_in_gptq=True
+        "Phi-3.5-MoE",
+        (("mlp.router.", "mlp.gate."), *_MIXTRAL_RENAMES),
+        _MIXTRAL_PROJECTIONS,
+        misrouted_in_gptq=True,
+        plain_head=True,
     ),
     "granitemoe": Family(
         "GraniteMoE",
@@ -38,7 +44,7 @@ FAMILIES = {
     ),
     "qwen2_moe": Family("Qwen2-MoE"),
     "qwen3_moe": Family("Qwen3-MoE"),
-    "qwen3_next": Family("Qwen3-Next", norm_offset=1.0, gated_attention=True),
+    "qwen3_next": Family("Qwen3-Next", norm_offset=1.0, gated_attention=True, plain_head=True),
     "qwen3_5_moe": Family("Qwen3.5-MoE", norm_offset=1.0, gated_attention=True),
     "qwen3_5_moe_text": Family("Qwen3.5-MoE", norm_offset=1.0, gated_attention=True),
     "deepseek": Family(
@@ -55,8 +61,8 @@ FAMILIES = {
     "kimi_k2": Family("Kimi-K2", native_type="deepseek_v3"),
     "glm4_moe": Family("GLM-4.5"),
     "olmoe": Family("OLMoE"),
-    "llama4": Family("Llama-4", scales_expert_input=True, reordered_heads=True),
-    "llama4_text": Family("Llama-4", scales_expert_input=True, reordered_heads=True),
+    "llama4": Family("Llama-4", scales_expert_input=True, reordered_heads=True, plain_experts_transposed=True),
+    "llama4_text": Family("Llama-4", scales_expert_input=True, reordered_heads=True, plain_experts_transposed=True),
 }
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from moequant.checkpoint.reader import Checkpoint, Weight
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
-from moequant.models.deepseek_moe import DeepseekAsQwen2
 from moequant.models.stored import StoredModel
 
 _MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
@@ -77,9 +76,3 @@ class GraniteAsMixtral(StoredModel):
             "rms_norm_eps": parsed.rms_norm_eps / parsed.embedding_multiplier**2,
             "sliding_window": None,
         }
-
-
-def as_written(source: StoredModel) -> StoredModel:
-    """The source, in the family that its quantized copy is written as."""
-    view = {"granitemoe": GraniteAsMixtral, "deepseek": DeepseekAsQwen2}.get(source.config["model_type"])
-    return view(source) if view else source

@@ -36,13 +36,28 @@ def values_obstacle(architecture: Architecture) -> str | None:
     return None
 
 
+def channels_by_gain(model: StoredModel) -> list[int]:
+    """The residual stream's channels, from the one that the experts' norms weigh least.
+
+    A rotation folds those gains into the weights. Mixing all channels would then give every group the step of the
+    large ones, where mixing like with like leaves the small ones a group, and a fine step, of their own.
+    """
+    stored, offset = StoredModel(model.checkpoint), model.architecture.family.norm_offset
+    norms = [stored.tensor(index, f"{FEED_FORWARD_NORM}.weight") for index in model.architecture.moe_layers]
+    squares = (torch.stack(norms).double() + offset).square()
+    order: list[int] = (squares / squares.mean(1, keepdim=True)).nansum(0).argsort(stable=True).tolist()
+    return order
+
+
 class Rotated(StoredModel):
     """Reads through another model, and rotates each weight as it passes."""
 
-    def __init__(self, inner: StoredModel, residual: bool, values: bool, seed: int, device: torch.device) -> None:
+    def __init__(
+        self, inner: StoredModel, residual: Rotation | None, values: bool, seed: int, device: torch.device
+    ) -> None:
         self._inner, self._values, self._seed, self._device = inner, values, seed, device
         self.checkpoint, self.config, self.architecture = inner.checkpoint, inner.config, inner.architecture
-        self._rotation = Rotation(self.architecture.hidden_size, seed) if residual else None
+        self._rotation = residual
         if residual and inner.is_tied:  # the final norm folds into the head, but not into the embedding
             self.config = inner.config | {"tie_word_embeddings": False}
             self.architecture = Architecture(self.config, self.checkpoint.name)

@@ -77,6 +77,14 @@ class StoredModel:
                 weights[name] = self._read_stacked(names, expected.shape)
         return weights
 
+    def tensor(self, index: int, name: str) -> Tensor:
+        """One plain tensor of a layer, as it lies on disk."""
+        weight = self._read(
+            self._layer_names(index, name)[0], self.architecture.layers[index].get_parameter(name).shape
+        )
+        assert isinstance(weight, Tensor)
+        return weight
+
     def source_layer(self, index: int) -> dict[str, Tensor]:
         """A layer that is to be quantized, whose weights must be plain and finite."""
         weights = {}
@@ -106,9 +114,9 @@ class StoredModel:
     @cached_property
     def _has_another_head(self) -> bool:
         tensors = self.checkpoint.tensors
-        heads = [name for name in ("lm_head.weight", "language_model.lm_head.weight") if name in tensors]
-        if not self.is_tied or not heads:
-            return False
+        heads = [name for name in ("lm_head.weight", "language_model.lm_head.weight") if self.checkpoint.parts(name)]
+        if not self.is_tied or not heads or heads[0] not in tensors:
+            return self.is_tied and bool(heads)  # a packed one cannot equal it
         embedding = tensors[self.outer_names["model.embed_tokens.weight"]]
         return not torch.equal(tensors[heads[0]].to(embedding.dtype), embedding)
 

@@ -86,6 +86,11 @@ class StreamedModel:
         self._final = torch.empty(0)
         return logits
 
+    def head_inputs(self, hidden: Tensor) -> Tensor:
+        """The last layer's output [..., H], after the final norm."""
+        normed: Tensor = self._shell.model.norm(hidden.to(self.device))
+        return normed
+
     def whole(self) -> Any:
         """The ordinary model, with every layer in memory. This object is spent."""
         self._load_outer(skip=())

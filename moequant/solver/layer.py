@@ -14,7 +14,7 @@ from moequant.calibration.statistics import LayerStatistics
 from moequant.checkpoint.reader import Weight
 from moequant.models.architecture import Architecture
 from moequant.models.families import FEED_FORWARD_NORM, Site
-from moequant.plan import Plan
+from moequant.plan import EXPERTS, Plan
 from moequant.ranks import ALONE, Ranks
 from moequant.solver.experts import ExpertSolver
 from moequant.solver.folds import fold, search_scales
@@ -23,7 +23,7 @@ from moequant.solver.rounding import Inputs, round_weight
 
 def quantized_sites(architecture: Architecture, index: int, plan: Plan) -> list[Site]:
     """The sites that a dense matrix which is to be quantized reads."""
-    return [site for site in architecture.sites(index) if site.readers and plan.dense]
+    return [site for site in architecture.sites(index) if site.readers and plan.scheme(index, site.readers[0])]
 
 
 @torch.no_grad()
@@ -41,26 +41,31 @@ def solve_layer(
     """The layer's weights as they are to be written, and its entry in the manifest. All ranks get the whole."""
     recipe, weights, curvature = plan.recipe, dict(source), {name: g.to(device) for name, g in curvature.items()}
     report: dict[str, Any] = {"index": index}
+    # Pruning gathers statistics whatever the recipe.
+    seen = statistics if recipe.stages.gptq or recipe.stages.awq else None
+
+    def grid(module: str) -> Grid:
+        scheme = plan.scheme(index, module)
+        assert scheme
+        return Grid(scheme.bits, scheme.group_size, scale_dtype, plan.format.half_scales)
+
     inputs = {
-        site: Inputs.of(statistics.hessians[site], statistics.tokens, architecture.hidden_size, recipe)
-        if statistics
-        else Inputs()
+        site: Inputs.of(seen.hessians[site], seen.tokens, architecture.hidden_size, recipe) if seen else Inputs()
         for site in quantized_sites(architecture, index, plan)
     }
     experts, expert_scales = None, None
-    if index in architecture.moe_layers:
-        grid = Grid(plan.experts.bits, plan.experts.group_size, scale_dtype, plan.format.half_scales)
+    if index in architecture.moe_layers and plan.experts:
         stacks = weights[architecture.gate_up], weights[architecture.down]
-        experts = ExpertSolver(*stacks, statistics.experts if statistics else None, grid, recipe, device, ranks)
+        experts = ExpertSolver(*stacks, seen.experts if seen else None, grid(EXPERTS), recipe, device, ranks)
 
     for site in architecture.sites(index) if recipe.stages.awq else ():
         assert recipe.stages.awq
         feeds_experts = experts is not None and site.maker == FEED_FORWARD_NORM
         if experts and feeds_experts:
-            (squares, judged), group_size = experts.shared_input(), plan.experts.group_size
-        elif site in inputs and site.maker and plan.dense:
+            (squares, judged), group_size = experts.shared_input(), grid(EXPERTS).group_size
+        elif site in inputs and site.maker:
             squares = torch.cat([relative_rows(weights[f"{name}.weight"][None]) for name in site.readers], 1).to(device)
-            judged, group_size = inputs[site], plan.dense.group_size
+            judged, group_size = inputs[site], grid(site.readers[0]).group_size
         else:
             continue
         rows = architecture.maker_rows(index, site).to(device)
@@ -88,10 +93,8 @@ def solve_layer(
     dense = [(module, site_inputs) for site, site_inputs in inputs.items() for module in site.readers]
     rounded = []
     for module, site_inputs in dense[ranks.share(len(dense))]:
-        assert plan.dense
-        grid = Grid(plan.dense.bits, plan.dense.group_size, scale_dtype, plan.format.half_scales)
         weight = weights[f"{module}.weight"].to(device, torch.float32)[None]
-        packed, errors = round_weight(weight, site_inputs, feedback(module), grid, recipe)
+        packed, errors = round_weight(weight, site_inputs, feedback(module), grid(module), recipe)
         rounded.append((module, packed[0], round(errors.item(), 4)))
     for module, packed, error in itertools.chain(*ranks.gather(rounded)):
         solved[f"{module}.weight"] = packed
@@ -104,4 +107,5 @@ def solve_layer(
         report["sink_tokens"] = int(statistics.sinks.sum())
         report["sink_positions"] = statistics.sinks.any(0).nonzero()[:16, 0].tolist()
         report["peak_activation"] = statistics.peak_activation
+        report |= {"pruning": statistics.pruning} if statistics.pruning else {}
     return solved, report

@@ -13,7 +13,7 @@ from moequant.packing import PackedWeight
 from moequant.recipe import Recipe
 
 # Past these, a search of 32 reaches gained 1%. At 8 bits clipping never pays.
-_REACHES = {4: (0.96, 1.01, 1.06, 1.11, 1.17, 1.24), 8: (1.0, 0.99)}
+REACHES = {4: (0.96, 1.01, 1.06, 1.11, 1.17, 1.24), 8: (1.0, 0.99)}
 _MEASURED_ROWS = 64
 
 
@@ -75,7 +75,7 @@ def round_weight(
         if recipe.scales == "absmax":
             scales = absmax_scales(rows, grid)
         else:
-            scales = search_scales(rows, importance, grid, _REACHES[grid.bits])
+            scales = search_scales(rows, importance, grid, REACHES[grid.bits])
         if inputs.factor:
             return round_with_feedback(rows, scales, inputs.factor, grid), scales
         return round_to_nearest(rows, scales, grid), scales

@@ -68,3 +68,13 @@ def test_a_seed_always_means_the_same_rotation():
         [1, 1, -1, -1],
         [1, -1, -1, 1],
     ]
+
+
+@pytest.mark.parametrize(("size", "run"), [(384, 128), (192, 64)])
+def test_an_ordered_rotation_mixes_only_neighbours_in_that_order(size, run):
+    order = torch.randperm(size, generator=torch.Generator().manual_seed(0))
+    matrix = Rotation(size, 3, order.tolist())(torch.eye(size))
+    torch.testing.assert_close(matrix @ matrix.T, torch.eye(size), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        matrix[order].abs(), torch.block_diag(*[torch.ones(run, run)] * (size // run)) / run**0.5
+    )

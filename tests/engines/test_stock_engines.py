@@ -18,6 +18,7 @@ import moequant
 from tests.engines.sources import SOURCES, family_of, make_source
 from tests.real_configs import REAL_CONFIGS
 from tests.reference import dequantized_copy, stock_logits
+from tests.test_budget import smallest
 from tests.tiny import edit_tensors, random_ids
 
 IDS = random_ids()
@@ -28,10 +29,13 @@ pytestmark = pytest.mark.skipif(not PYTHON, reason="needs the stock engines' env
 @dataclass(frozen=True)
 class Case:
     source: str
-    dense_bits: int = 16
+    dense_bits: int | None = 16
     recipe: str = "rtn"
     group_size: int | None = None
     format: str = "compressed-tensors"
+    prune: float | None = None
+    expert_bits: int | None = None
+    spare_bytes: int | None = None  # over the smallest --target-size that needs no pruning
     exchanged: bool = False  # two experts of the last layer change places after the run
 
     def __str__(self):
@@ -43,7 +47,8 @@ class Case:
 
     @property
     def needs_stand_in(self):
-        return self.format == "awq" or self.family.startswith(("deepseek_v", "kimi", "glm", "llama4"))
+        is_packed = self.expert_bits != 16
+        return self.format == "awq" or (is_packed and self.family.startswith(("deepseek_v", "kimi", "glm", "llama4")))
 
     @property
     def is_refused(self):
@@ -57,12 +62,19 @@ CALIBRATED = (
     Case("granitemoe", recipe="per-expert-awq"),
     Case("mixtral", 4, "max-quality", group_size=64),
     Case("qwen3_moe", 4, "per-expert-gptq", group_size=32),
+    Case("granitemoe", prune=0.25),
+    Case("qwen3_moe", prune=0.25, expert_bits=16),
+    Case("qwen2_moe", 4, spare_bytes=6_000),  # group sizes that differ by layer, and a packed head
 )
 EVERY_FAMILY = [Case(family, dense_bits) for family in SOURCES for dense_bits in (16, 4)]
 IN_TRANSFORMERS = [*CALIBRATED, Case("deepseek_v3", 8), *(case for case in EVERY_FAMILY if case.dense_bits == 4)]
+IN_TRANSFORMERS += [Case("qwen2_moe", None, spare_bytes=90_000)]  # vLLM has no 8-bit kernel for a processor
 IN_VLLM = [*CALIBRATED, Case("deepseek_v3", 4), Case("deepseek_v3", 4, format="awq"), Case("qwen3_moe", format="gptq")]
 if os.environ.get("MOEQUANT_ALL_ENGINE_CASES"):
     IN_TRANSFORMERS, IN_VLLM = (list(dict.fromkeys(cases + EVERY_FAMILY)) for cases in (IN_TRANSFORMERS, IN_VLLM))
+    SMALLER = [Case(family, prune=0.25, expert_bits=bits) for family in SOURCES for bits in (4, 16)]
+    SMALLER += [Case(family, 4, spare_bytes=6_000) for family in SOURCES]
+    IN_TRANSFORMERS, IN_VLLM = (list(dict.fromkeys(cases + SMALLER)) for cases in (IN_TRANSFORMERS, IN_VLLM))
     EXPORTS = [replace(case, format=format) for case in EVERY_FAMILY for format in ("awq", "gptq")]
     IN_VLLM += [case for case in EXPORTS if case not in IN_VLLM and not case.is_refused]
 CUT_DOWN = [Case(name, recipe="per-expert-awq") for name in REAL_CONFIGS]
@@ -96,8 +108,11 @@ def prepared(tmp_path_factory):
         folder = tmp_path_factory.mktemp(case.family)
         source = make_source(folder / "source", case.source)
         options = {key: value for key, value in vars(case).items() if key not in ("source", "exchanged")}
+        if (spare := options.pop("spare_bytes")) is not None:
+            options["target_size"] = smallest(source, folder / "w4", prune=0, dense_bits=case.dense_bits) + spare
         output = moequant.quantize(source, folder / "w4", samples=8, seq_len=64, **options).path
-        models = dequantized_copy(output, folder / "plain"), dequantized_copy(source, folder / "plain source")
+        plain = output if case.expert_bits == 16 else dequantized_copy(output, folder / "plain")
+        models = plain, dequantized_copy(source, folder / "plain source")
         if case.exchanged:
             edit_tensors(output, exchange_experts)
         return output, *(stock_logits(model, IDS)[:, :-1].log_softmax(-1) for model in models)

@@ -5,9 +5,9 @@ import torch
 
 from moequant.checkpoint.reader import Checkpoint
 from moequant.errors import MoequantError
-from moequant.models.granite import as_written
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
+from moequant.models.written import as_written
 from tests.reference import stock_logits
 from tests.tiny import FAMILIES, edit_tensors, random_ids
 

@@ -33,7 +33,15 @@ def wild_scales_and_no_rounding(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:the residual stream is not rotated")
 @pytest.mark.usefixtures("wild_scales_and_no_rounding")
-@pytest.mark.parametrize("stages", ["awq: {}", "awq: {per_expert: false}", "awq: {}, rotate: {residual: true}"])
+@pytest.mark.parametrize(
+    "stages",
+    [
+        "awq: {}",
+        "awq: {per_expert: false}",
+        "awq: {}, rotate: {residual: true}",
+        "awq: {}, rotate: {residual: true, by_gain: true}",
+    ],
+)
 @pytest.mark.parametrize(
     ("family", "changes"), [*((family, {}) for family in FAMILIES), ("olmoe", {"clip_qkv": 0.5})], ids=str
 )

@@ -1,0 +1,23 @@
+"""Changing a matrix so that its outputs take up an error, by a regression that is wary of its sample."""
+
+import torch
+from torch import Tensor
+
+_LEAST_DAMPING = 0.1  # above the noise of a Hessian made of 16-bit products
+_GAIN_TOKENS = 64  # with this many, half of the fitted gain is believed
+_GAIN_LIMIT = 0.5
+
+
+def ridge_change(weight: Tensor, hessian: Tensor, cross: Tensor, tokens: float, shrinkage: float) -> Tensor:
+    """What to add to weight [N, K] so that its outputs on inputs x grow by about r.
+
+    hessian [K, K] is the mean of x xᵀ over the tokens, and cross [N, K] that of r xᵀ. A gain on the whole matrix is
+    fitted first and nearly in full, since one number cannot overfit. The N × K others can, so they are damped by
+    `shrinkage` × K / tokens.
+    """
+    along = weight @ hessian
+    gain = (weight * cross).sum() / (weight * along).sum().clamp(min=1e-30)
+    gain = (gain * tokens / (tokens + _GAIN_TOKENS)).clamp(-_GAIN_LIMIT, _GAIN_LIMIT)
+    energy = hessian.diagonal()
+    damping = (_LEAST_DAMPING + shrinkage * len(hessian) / tokens) * (energy + energy.mean()) / 2 + 1e-30
+    return gain * weight + torch.linalg.solve(hessian + damping.diag(), cross - gain * along, left=False)

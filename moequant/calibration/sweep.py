@@ -1,0 +1,101 @@
+"""One backward pass through a model that does not fit in memory.
+
+Labels are sampled from the model itself, so the covariance of the gradients is the curvature of the KL divergence.
+Each layer's input waits on disk between the way up and the way down: memory does not grow with depth.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from moequant.checkpoint.output import OutputFolder
+from moequant.devices import batch_tokens
+from moequant.models.streamed import Layer, StreamedModel
+from moequant.overlap import Background
+from moequant.progress import Progress
+from moequant.ranks import Ranks
+
+_POSITIONS_AT_ONCE = 128
+_TOKENS_AT_ONCE = 4096  # at most: autograd keeps several [tokens * k, H] arrays beside the layer
+
+
+def spread_rows(ids: Tensor, tokens: int) -> Tensor:
+    """Evenly spaced rows of ids [rows, length] that hold about that many tokens."""
+    rows = min(len(ids), math.ceil(tokens / ids.shape[1]))
+    return ids[torch.arange(rows) * len(ids) // rows]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Each rank takes its own share of the rows of ids [rows, length]."""
+
+    model: StreamedModel
+    ids: Tensor
+    folder: OutputFolder
+    ranks: Ranks
+    overlap: bool
+    progress: Progress
+
+    def up(self) -> Tensor:
+        """The last layer's output."""
+        model, upward = self.model, range(len(self.model.architecture.layers))
+        hidden = model.embed(self.ids[self.ranks.share(len(self.ids))])
+        with Background(self.overlap) as reading:
+            layers = reading.read_ahead(model.stored.source_layer, upward)
+            for index in self.progress.track(upward, "Sweeping up"):
+                layer = model.layer(index, next(layers))
+                self.folder.write_tensors(self._tape(index), {"hidden": hidden})
+                layer.advance(hidden)
+                del layer  # before the next one is read
+                self.ranks.barrier()  # so that a rank which has failed is noticed now
+        return hidden
+
+    def down(self, final: Tensor, visit: Callable[[Layer, Callable[[], None]], None]) -> None:
+        """From what `up` gave. `visit` gets each layer to put its hooks on, and a call that runs it both ways."""
+        model, downward = self.model, range(len(self.model.architecture.layers))[::-1]
+        gradient = _loss_gradient(model, final, self.ranks.share(len(self.ids)).start)
+        with Background(self.overlap) as reading:
+            weights = reading.read_ahead(model.stored.layer, downward)
+            for index in self.progress.track(downward, "Sweeping down"):
+                layer = model.layer(index, next(weights))
+                visit(layer, partial(_step_back, layer, load_file(self._tape(index))["hidden"], gradient))
+                del layer
+                self._tape(index).unlink()
+        self.ranks.barrier()
+
+    def _tape(self, index: int) -> Path:
+        return self.folder.work / f"tape-{index}-{self.ranks.rank}.safetensors"
+
+
+def _loss_gradient(model: StreamedModel, hidden: Tensor, rows_before: int) -> Tensor:
+    """At the last layer's output. A window's first position is left out, as nobody uses its prediction."""
+    gradient, generator = torch.zeros_like(hidden), torch.Generator().manual_seed(0)
+    torch.rand(rows_before, hidden.shape[1] - 1, generator=generator)  # the draws of the ranks before this one
+    for row in range(len(hidden)):
+        for start in range(1, hidden.shape[1], _POSITIONS_AT_ONCE):
+            part = (slice(row, row + 1), slice(start, start + _POSITIONS_AT_ONCE))
+            final = hidden[part].clone().requires_grad_()
+            with torch.enable_grad():
+                logits = model.logits(final)[0]
+            probabilities = logits.detach().softmax(-1, dtype=torch.float32)
+            draws = torch.rand(len(logits), 1, generator=generator).to(logits.device)
+            labels = torch.searchsorted(probabilities.cumsum(-1), draws).clamp_(max=logits.shape[1] - 1)
+            probabilities.scatter_(1, labels, probabilities.gather(1, labels) - 1)
+            gradient[part] = torch.autograd.grad(logits, final, probabilities.to(logits.dtype))[0]
+    model.release_outer()
+    return gradient
+
+
+def _step_back(layer: Layer, hidden: Tensor, gradient: Tensor) -> None:
+    """Move `gradient` from the layer's output to its input, in place."""
+    step = max(1, min(batch_tokens(layer.device), _TOKENS_AT_ONCE) // hidden.shape[1])
+    with torch.enable_grad():
+        for rows in (slice(start, start + step) for start in range(0, len(hidden), step)):
+            inputs = hidden[rows].clone().requires_grad_()
+            gradient[rows] = torch.autograd.grad(layer(inputs), inputs, gradient[rows].to(layer.device))[0]

@@ -1,0 +1,38 @@
+"""Rounding the output head, which only a size budget asks for."""
+
+import torch
+from torch import Tensor
+
+from moequant.algorithms.gram import Gram
+from moequant.algorithms.grid import Grid
+from moequant.calibration.stream import CalibrationStream
+from moequant.devices import solver_elements
+from moequant.models.stored import StoredModel
+from moequant.packing import PackedWeight
+from moequant.plan import HEAD, Plan
+from moequant.ranks import Ranks
+from moequant.solver.rounding import Inputs, round_weight
+
+
+@torch.no_grad()
+def solve_head(
+    model: StoredModel, stream: CalibrationStream | None, plan: Plan, device: torch.device, ranks: Ranks
+) -> PackedWeight:
+    """The stream, if the recipe has one, has passed the last layer."""
+    assert plan.head
+    inputs, hidden_size = Inputs(), model.architecture.hidden_size
+    if stream:
+        gram = Gram(1, hidden_size, device, precise=True)
+        for rows in stream.head_inputs():
+            gram.add(0, rows)
+        ranks.sum_(*gram.sums)
+        inputs = Inputs.of(gram.mean(), int(gram.sums[1]), hidden_size, plan.recipe)
+    head = model.outer(skip=("model.embed_tokens.weight",))[f"{HEAD}.weight"]
+    assert isinstance(head, Tensor)
+    grid = Grid(plan.head.bits, plan.head.group_size, model.checkpoint.dtype)
+    parts = [
+        round_weight(rows.to(device, torch.float32)[None], inputs, None, grid, plan.recipe)[0][0]
+        for rows in head[ranks.share(len(head))].split(solver_elements(device) // hidden_size)
+    ]
+    words, scales = ranks.concat([part.words for part in parts]), ranks.concat([part.scales for part in parts])
+    return PackedWeight(words, scales, grid.bits)

@@ -1,6 +1,6 @@
 """Quantize one model with our recipes and with other tools, on the same tokens, and score every result alike.
 
-    python scripts/accuracy.py DATA WORK per-expert-awq llm-compressor --peer-python PYTHON
+    python -m scripts.accuracy DATA WORK per-expert-awq llm-compressor --peer-python PYTHON
 
 DATA holds wikitext2/{valid,test}.txt and texts/{chat_selfinstruct.jsonl,zh_xquad.txt,de_xquad.txt}. The runs that can
 be named are in eval/accuracy_runs.yaml. Each is timed as a whole process on one thread, and is kept in WORK, so that
@@ -10,9 +10,7 @@ a later call only does what is missing. docs/accuracy.md describes the protocol.
 import argparse
 import copy
 import json
-import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -31,6 +29,7 @@ from moequant.models.streamed import StreamedModel
 from moequant.models.written import as_written
 from moequant.recipe import load_recipe
 from moequant.solver.rounding import REACHES
+from scripts.timed import timed
 
 RUNS = yaml.safe_load((Path(__file__).parents[1] / "eval" / "accuracy_runs.yaml").read_text())
 LENGTH = 512
@@ -84,15 +83,6 @@ def command(name, source, args):
     flags = [word for each in sources if recipe["stages"] for word in ("--data", each)] + run.get("flags", [])
     flags += ["-o", output, "--recipe", f"{output}.yaml"]
     return [sys.executable, "-m", "moequant", "quantize", args.model, *flags]
-
-
-def timed(arguments, log):
-    with log.open("w") as file:
-        child = subprocess.Popen(arguments, stdout=file, stderr=file, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"the run failed; see {log}")
-    return {"cpu_seconds": round(usage.ru_utime + usage.ru_stime), "peak_gib": round(usage.ru_maxrss / 2**20, 2)}
 
 
 def source_trace(source, windows, work, device):

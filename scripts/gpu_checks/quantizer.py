@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import json
 import shutil
 import time
 import warnings
@@ -101,27 +100,16 @@ def time_layers(settings, folder):
 
 
 def _write_model(folder, shape, samples, device):
-    """Returns the options that calibrate it, by default on as many tokens as the real model gets."""
-    from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+    from transformers import Qwen3MoeConfig
 
-    from moequant.models.architecture import Architecture
-    from moequant.plan import DEFAULT_SEQ_LEN, token_budget
+    from scripts.random_model import write_random_model
 
     config = Qwen3MoeConfig(
         vocab_size=_VOCABULARY, num_hidden_layers=2, hidden_size=shape.hidden, moe_intermediate_size=shape.inner,
         num_experts=shape.experts, num_experts_per_tok=shape.top_k, norm_topk_prob=True,
         head_dim=128, num_attention_heads=shape.hidden // 64, num_key_value_heads=max(1, shape.hidden // 512),
     )  # fmt: skip
-    torch.manual_seed(0)
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    torch.nn.init.normal_(model.get_input_embeddings().weight)  # so that tokens differ, and reach every expert
-    model.save_pretrained(folder)
-    samples = samples or token_budget(Architecture(config.to_dict())) // DEFAULT_SEQ_LEN
-    rows = torch.randint(_VOCABULARY, (samples, DEFAULT_SEQ_LEN)).tolist()
-    data = folder.with_name("ids.jsonl")
-    data.write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
-    return {"data": data, "samples": samples, "seq_len": DEFAULT_SEQ_LEN}
+    return write_random_model(folder, config, samples, device)
 
 
 def summary(records):

@@ -18,9 +18,10 @@ LEVELS = [
     {"calibration", "plan"},
     {"models"},
     {"checkpoint"},
-    {"algorithms", "kernels"},
+    {"kernels"},
+    {"algorithms"},
     {"ranks"},
-    {"packing", "recipe", "devices", "overlap", "progress", "sizes"},
+    {"packing", "recipe", "devices", "overlap", "progress", "sizes", "json_lines"},
     {"launch"},
     {"errors"},
 ]

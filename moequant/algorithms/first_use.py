@@ -1,4 +1,4 @@
-"""A solver kernel runs on a GPU only once it has agreed there with the torch code that it stands in for."""
+"""A fast kernel runs only once it has agreed, on the device in question, with the torch code that it stands in for."""
 
 import warnings
 from collections.abc import Callable, Hashable
@@ -6,24 +6,35 @@ from typing import Any
 
 import torch
 
-_verdicts: dict[Hashable, bool] = {}
+Verdicts = dict[Hashable, bool]  # by a kernel's name and configuration
+
+_verdicts: Verdicts = {}
 
 
 def is_trusted(name: str, agrees: Callable[..., bool], device: torch.device, *variant: Any) -> bool:
-    """Whether to use a kernel. `agrees(device, *variant)` is asked once, and a no is announced."""
-    if not _on_gpu(device):
-        return False
-    if (key := (name, device, *variant)) not in _verdicts:
+    """Whether to use one of the solver's kernels, which are for a GPU. It is judged by `agrees(device, *variant)`."""
+
+    def check() -> None:
+        if not agrees(device, *variant):
+            raise ArithmeticError("it disagrees with the reference")
+
+    return _on_gpu(device) and passes_once(_verdicts, name, (device, *variant), check)
+
+
+def passes_once(verdicts: Verdicts, name: str, configuration: Hashable, check: Callable[[], None]) -> bool:
+    """Whether `check` raises nothing. It runs once for each configuration, and a failure is announced."""
+    if (key := (name, configuration)) not in verdicts:
         try:
-            fault = None if agrees(device, *variant) else "it disagrees with the reference"
+            with torch.no_grad():
+                check()
+            verdicts[key] = True
         except torch.OutOfMemoryError:
-            raise  # says nothing about the kernel
-        except Exception as error:  # Triton or its compiler is missing, or does not know this card
-            fault = str(error).strip().split("\n")[-1] or type(error).__name__
-        _verdicts[key] = fault is None
-        if fault:
-            warnings.warn(f"The fast {name} kernel cannot be used ({fault}); the slow reference runs.", stacklevel=3)
-    return _verdicts[key]
+            raise  # says nothing about the kernel, and the reference needs more
+        except Exception as error:  # a missing compiler, an unsupported shape and a wrong answer all end alike
+            verdicts[key] = False
+            reason = str(error).strip().split("\n")[-1] or type(error).__name__
+            warnings.warn(f"The fast {name} kernel cannot be used ({reason}); the slow reference runs.", stacklevel=4)
+    return verdicts[key]
 
 
 def _on_gpu(device: torch.device) -> bool:

@@ -1,7 +1,6 @@
 """Reading documents from a data file or a Hub data set."""
 
 import itertools
-import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from moequant.errors import MoequantError
+from moequant.json_lines import open_text, parse_json, read_json_lines
 
-_WHOLE_FILE_LIMIT = 256_000_000  # bytes of a file that must be read at once, and characters of one JSON line
+_WHOLE_FILE_LIMIT = 256_000_000  # bytes of a file that must be read at once
 _HUB_ROW_LIMIT = 1_000_000
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ROW_KEYS = "`text`, `messages` or `input_ids`"
@@ -49,35 +49,20 @@ def _names_a_file(path: Path) -> bool:
 
 
 def _file_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(4096)
-            start = text.lstrip()
-            if "\0" in start:
-                raise MoequantError(f"{path} is not UTF-8 text: it holds null bytes")
-            is_array = re.match(r'\[\s*(\{\s*"|"|\]\s*$)', start) and path.suffix.lower() not in (".txt", ".md")
-            if not is_array and (path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\{\s*"', start)):
-                file.seek(0)
-                lines = enumerate(iter(lambda: file.readline(_WHOLE_FILE_LIMIT), ""), 1)
-                yield from ((f"{path}, line {n}", _parse(line, path, n)) for n, line in lines if line.strip())
-            elif path.stat().st_size > _WHOLE_FILE_LIMIT:
-                raise MoequantError(f"{path} is over 256 MB; use a part of it, or JSON Lines, which may be any size")
-            elif is_array:
-                rows = _parse(text + file.read(), path, 1)
-                yield from ((f"{path}, item {n}", row) for n, row in enumerate(rows, 1))
-            else:
-                yield str(path), text + file.read()
-    except UnicodeDecodeError as error:
-        raise MoequantError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
-
-
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text.rstrip())
-    except json.JSONDecodeError as error:
-        raise MoequantError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON: {error.msg}") from error
-    except RecursionError as error:
-        raise MoequantError(f"{path}, line {first_line}: the JSON is nested too deeply") from error
+    with open_text(path) as file:
+        text = file.read(4096)
+        start = text.lstrip()
+        if "\0" in start:
+            raise MoequantError(f"{path} is not UTF-8 text: it holds null bytes")
+        is_array = re.match(r'\[\s*(\{\s*["}]|"|\]\s*$)', start) and path.suffix.lower() not in (".txt", ".md")
+        if not is_array and (path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\{\s*"', start)):
+            yield from read_json_lines(path)
+        elif path.stat().st_size > _WHOLE_FILE_LIMIT:
+            raise MoequantError(f"{path} is over 256 MB; use a part of it, or JSON Lines, which may be any size")
+        elif is_array:
+            yield from ((f"{path}, item {n}", row) for n, row in enumerate(parse_json(text + file.read(), path), 1))
+        else:
+            yield str(path), text + file.read()
 
 
 def _hub_rows(source: str) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,5 @@
 """What pruning cost on each kind of text. Experts specialise, so one figure would hide a wrecked language."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -8,6 +7,7 @@ import torch
 
 from moequant.calibration.windows import BUNDLED_FILES, HELD_OUT, Windows
 from moequant.evaluation.fidelity import measure_fidelity
+from moequant.json_lines import read_json_lines
 from moequant.models.stored import StoredModel
 from moequant.progress import Progress
 
@@ -41,7 +41,7 @@ def measure_damage(
 
 def _bundled_kinds(source: StoredModel, length: int, trust_remote_code: bool) -> Iterator[Windows]:
     texts, tokenizer = defaultdict(list), source.checkpoint.tokenizer(trust_remote_code)
-    for row in map(json.loads, BUNDLED_FILES[HELD_OUT].read_bytes().splitlines()):
+    for _, row in read_json_lines(BUNDLED_FILES[HELD_OUT]):
         texts[row["kind"]].append(row["messages"][-1]["content"] if "messages" in row else row["text"])
     for kind in sorted(texts, key=str.lower):
         ids = tokenizer("\n\n".join(texts[kind]), verbose=False)["input_ids"]

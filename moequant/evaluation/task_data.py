@@ -1,7 +1,6 @@
 """A task's rows from local JSON Lines files, in place of the Hub's."""
 
 import functools
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import datasets
 
 from moequant.errors import MoequantError
+from moequant.json_lines import read_json_lines
 
 _WHOLE_SET = (None, "main", "default", "all")  # the names that the Hub gives a data set's only part
 _OWN_FILES = ("json", "csv", "parquet", "text", "arrow")  # loaders of a task that names its files itself
@@ -59,16 +59,10 @@ class _Splits(dict[str, Any]):
 
 def _read_rows(file: Path) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
-    for number, line in enumerate(file.read_bytes().splitlines(), 1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except ValueError as error:
-            raise MoequantError(f"{file}, line {number}: not valid JSON") from error
+    for place, row in read_json_lines(file):
         # `datasets` would fill a missing key with None, and the question would count as answered wrongly.
         if not isinstance(row, dict) or (rows and row.keys() != rows[0].keys()):
-            raise MoequantError(f"{file}, line {number}: every row must be an object with the same keys")
+            raise MoequantError(f"{place}: every row must be an object with the same keys")
         rows.append(row)
     if not rows:
         raise MoequantError(f"{file} is empty")

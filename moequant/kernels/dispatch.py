@@ -1,12 +1,12 @@
 """Choose a backend by the weights' device, and trust it only once it has agreed with the reference there."""
 
-import warnings
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from moequant.algorithms.first_use import Verdicts, passes_once
 from moequant.kernels.reference import ReferenceExperts, ReferenceLinear
 from moequant.kernels.routing import Routing, route
 from moequant.packing import PackedWeight
@@ -15,7 +15,7 @@ from moequant.packing import PackedWeight
 TOLERANCE = 0.03
 PROBE_TOKENS = (1, 5, 19)
 
-_verdicts: dict[Hashable, bool] = {}
+_verdicts: Verdicts = {}
 
 
 def prepare_experts(gate_up: PackedWeight, down: PackedWeight) -> nn.Module:
@@ -148,18 +148,7 @@ def _route_shapes(logits: Tensor, bias: Tensor | None, top_k: int, *rule: Any) -
 
 
 def _passes(name: str, configuration: Hashable, check: Callable[[], None]) -> bool:
-    if (name, configuration) not in _verdicts:
-        try:
-            with torch.no_grad():
-                check()
-            _verdicts[name, configuration] = True
-        except torch.OutOfMemoryError:
-            raise  # says nothing about the kernel, and the reference needs more
-        except Exception as error:  # a missing compiler, an unsupported shape and a wrong answer all end alike
-            _verdicts[name, configuration] = False
-            reason = str(error).strip().split("\n")[-1] or type(error).__name__
-            warnings.warn(f"The fast {name} kernel cannot be used ({reason}); the slow reference runs.", stacklevel=4)
-    return _verdicts[name, configuration]
+    return passes_once(_verdicts, name, configuration, check)
 
 
 def _noise(tokens: int, width: int) -> Tensor:

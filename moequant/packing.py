@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moequant.errors import MoequantError
+
 
 @dataclass(frozen=True)
 class PackedWeight:
@@ -62,3 +64,14 @@ class PackedWeight:
     def cat(cls, parts: "list[PackedWeight]", dim: int) -> "PackedWeight":
         """Join along the expert axis or the rows."""
         return cls(torch.cat([p.words for p in parts], dim), torch.cat([p.scales for p in parts], dim), parts[0].bits)
+
+
+def checked_weight(words: Tensor, scales: Tensor, columns: int) -> PackedWeight:
+    """A matrix of that many columns, from tensors that were read from a file and may be anything."""
+    are_matrices = words.ndim == scales.ndim == 2 and len(words) == len(scales) and scales.numel()
+    if not are_matrices or words.dtype != torch.int32 or not scales.is_floating_point() or scales.itemsize < 2:
+        described = (f"{each.dtype} {list(each.shape)}" for each in (words, scales))
+        raise MoequantError("its codes, {}, do not go with its scales, {}".format(*described))
+    if words.shape[1] * 32 not in (4 * columns, 8 * columns) or columns % scales.shape[1]:
+        raise MoequantError(f"its codes and scales are not those of {columns} columns in 4 or 8 bits")
+    return PackedWeight(words, scales, words.shape[1] * 32 // columns)

@@ -224,11 +224,27 @@ def edit_tensors(folder, edit):
     )
 
 
+def edit_json(path, edit):
+    content = json.loads(path.read_text())
+    edit(content)
+    path.write_text(json.dumps(content))
+
+
 def edit_config(folder, edit):
-    path = Path(folder) / "config.json"
-    config = json.loads(path.read_text())
-    edit(config)
-    path.write_text(json.dumps(config))
+    edit_json(Path(folder) / "config.json", edit)
+
+
+def store_in_fp8(folder):
+    """The matrices of the decoder layers, with one scale each."""
+
+    def encode(tensors):
+        for name in [name for name in tensors if re.search(r"(self_attn|mlp)\..*_proj", name) and "bias" not in name]:
+            scale = tensors[name].float().abs().max() / 400
+            tensors |= {name: (tensors[name] / scale).to(torch.float8_e4m3fn), f"{name}_scale_inv": scale.view(1)}
+
+    edit_tensors(folder, encode)
+    edit_config(folder, lambda config: config.update(quantization_config={"quant_method": "fp8"}))
+    return folder
 
 
 def random_ids(rows=2, length=48, seed=0):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from moequant.checkpoint.schemes import Scheme, Targets
 from moequant.errors import MoequantError
-from moequant.packing import PackedWeight
+from moequant.packing import PackedWeight, checked_weight
 
 _AWQ_ROWS = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])  # which of eight rows each nibble holds, from the lowest
 
@@ -41,11 +41,16 @@ class AutoFormat:
     def _group_tensors(self, weight: PackedWeight) -> dict[str, Tensor]:
         return {"qzeros": self._zeros(weight.scales, weight.bits), "scales": weight.scales.mT.half()}
 
-    def _scales(self, part: Callable[[str], Tensor], bits: int) -> Tensor:
-        scales = part("scales").mT.contiguous()
-        if not torch.equal(part("qzeros"), self._zeros(scales, bits)):
+    def _symmetric(self, weight: PackedWeight, part: Callable[[str], Tensor]) -> PackedWeight:
+        if len(weight.scales) % 8 or not torch.equal(part("qzeros"), self._zeros(weight.scales, weight.bits)):
             raise MoequantError("it has zero points of its own, and moequant reads symmetric weights only")
-        return scales
+        return weight
+
+    @staticmethod
+    def _matrix(part: Callable[[str], Tensor], suffix: str) -> Tensor:
+        if (tensor := part(suffix)).ndim != 2:
+            raise MoequantError(f"its {suffix} is no matrix")
+        return tensor
 
 
 class Awq(AutoFormat):
@@ -58,9 +63,12 @@ class Awq(AutoFormat):
         return {"qweight": PackedWeight.from_codes(codes.mT, weight.scales, 4).words, **self._group_tensors(weight)}
 
     def decode(self, part: Callable[[str], Tensor], columns: int) -> PackedWeight:
-        scales = self._scales(part, 4)
-        codes = PackedWeight(part("qweight"), scales, 4).codes().mT
-        return PackedWeight.from_codes(codes.unflatten(0, (-1, 8))[:, _AWQ_ROWS.argsort()].flatten(0, 1), scales, 4)
+        words, scales = self._matrix(part, "qweight"), self._matrix(part, "scales").mT
+        if words.dtype != torch.int32 or len(words) != columns:
+            raise MoequantError(f"its qweight is not int32 with {columns} rows")
+        codes = PackedWeight(words, scales, 4).codes().mT.unflatten(0, (-1, 8))[:, _AWQ_ROWS.argsort()].flatten(0, 1)
+        weight = PackedWeight.from_codes(codes, scales, 4)
+        return self._symmetric(checked_weight(weight.words, weight.scales, columns), part)
 
     def config(self, targets: Targets) -> dict[str, Any]:
         # Engines match these as substrings. "mlp.gate" would take a dense layer's "mlp.gate_proj" with it, so each
@@ -97,9 +105,8 @@ class Gptq(AutoFormat):
         return {"qweight": weight.words.mT, "g_idx": groups, **self._group_tensors(weight)}
 
     def decode(self, part: Callable[[str], Tensor], columns: int) -> PackedWeight:
-        words = part("qweight").mT.contiguous()
-        bits = words.shape[1] * 32 // columns
-        weight = PackedWeight(words, self._scales(part, bits), bits)
+        words, scales = (self._matrix(part, suffix).mT.contiguous() for suffix in ("qweight", "scales"))
+        weight = self._symmetric(checked_weight(words, scales, columns), part)
         if not torch.equal(part("g_idx").long(), torch.arange(columns) // weight.group_size):
             raise MoequantError("its groups are not runs of consecutive columns (act-order)")
         return weight

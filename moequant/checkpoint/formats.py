@@ -9,14 +9,21 @@ import torch
 from torch import Tensor
 
 from moequant.checkpoint.auto_formats import Awq, Gptq
+from moequant.checkpoint.expansion import has_scattered_groups
+from moequant.checkpoint.quantization_config import config_groups, needs_more_than_weights, quantized_at_run_time
 from moequant.checkpoint.schemes import Scheme, Targets
 from moequant.errors import MoequantError
-from moequant.packing import PackedWeight
+from moequant.packing import PackedWeight, checked_weight
 
 # Engines disagree on the names of the block and the projections, so this takes every spelling. It must take nothing
 # else: transformers' Llama-4 experts have their activation as a module beside the projections.
 _EXPERTS = r"experts\.\d+\.(gate_proj|up_proj|down_proj|w1|w2|w3)$"
 _ANY_LAYER = r"\d+"
+_PACKED_LAYOUTS = {"pack-quantized", "mixed-precision"}  # with the latter, each group names its own
+_EXPANDED_LAYOUTS = {
+    *("int-quantized", "float-quantized", "naive-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+}
 
 
 class CompressedTensors:
@@ -25,6 +32,11 @@ class CompressedTensors:
     name = "compressed-tensors"
     marker = "weight_packed"
     suffixes = ("weight_packed", "weight_scale", "weight_shape")
+    # What other tools may store beside them.
+    other_suffixes = (
+        *("weight", "weight_zero_point", "weight_g_idx", "weight_global_scale"),
+        *(f"{side}_{name}" for side in ("input", "output") for name in ("scale", "zero_point", "global_scale")),
+    )
     half_scales = False  # they are stored in the model's dtype
     caveat: str | None = None  # where it does not load rightly
 
@@ -32,8 +44,11 @@ class CompressedTensors:
         return dict(zip(self.suffixes, (weight.words, weight.scales, torch.tensor(weight.shape)), strict=True))
 
     def decode(self, part: Callable[[str], Tensor], columns: int) -> PackedWeight:
-        words = part("weight_packed")
-        return PackedWeight(words, part("weight_scale"), words.shape[-1] * 32 // columns)
+        words, scales, shape = map(part, self.suffixes)
+        weight = checked_weight(words, scales, columns)
+        if shape.tolist() != list(weight.shape):
+            raise MoequantError(f"its weight_shape is not that of its codes, {list(weight.shape)}")
+        return weight
 
     def config(self, targets: Targets) -> dict[str, Any]:
         # The experts come first, and share no group: transformers gives them the first one that names them.
@@ -64,32 +79,49 @@ class CompressedTensors:
         }
 
     def check(self, config: dict[str, Any]) -> None:
-        """Refuse what `decode` would misread."""
-        transforms = (config.get("transform_config") or {}).get("config_groups", {}).values()
-        if any(not step["location"].startswith("weight_") for each in transforms for step in each["apply"]):
-            raise MoequantError("it needs run-time transforms, which moequant does not run")
-        if not config.get("config_groups") or config.get("quantization_status") != "compressed":
+        """Refuse what neither `decode` nor `expand` would read rightly."""
+        if obstacle := needs_more_than_weights(config):
+            raise MoequantError(obstacle)
+        if not any(group.get("weights") for group in config_groups(config)):
             raise MoequantError("its config does not declare compressed weights")
-        for group in config["config_groups"].values():
-            if {config.get("format"), group.get("format")} - {"pack-quantized", "mixed-precision", None}:
-                raise MoequantError("moequant reads the pack-quantized layout only")
-            weights = group.get("weights") or {}
-            plain = weights.get("type") == "int" and weights.get("symmetric") and weights.get("num_bits") in (4, 8)
-            if not plain or group.get("input_activations") or weights.get("actorder") in ("group", "dynamic", True):
-                raise MoequantError("moequant reads symmetric 4- or 8-bit weights with 16-bit activations only")
+        for layout in sorted(_layouts(config) - _PACKED_LAYOUTS - _EXPANDED_LAYOUTS):
+            raise MoequantError(f"moequant reads layouts such as pack-quantized, and not {layout}")
+        for weights in filter(None, (group.get("weights") for group in config_groups(config))):
+            kind, bits = weights.get("type", "int"), weights["num_bits"]
+            if bits not in {"int": range(1, 9), "float": (4, 8)}.get(kind, ()):
+                raise MoequantError(f"moequant does not read {bits}-bit {kind} weights")
+
+    def packing_obstacle(self, config: dict[str, Any]) -> str | None:
+        """Why no kernel here runs it, so that its matrices are read expanded."""
+        if "activations" in quantized_at_run_time(config):
+            return "it quantizes its activations"
+        for weights in filter(None, (group.get("weights") for group in config_groups(config))):
+            if weights.get("type", "int") != "int" or weights["num_bits"] not in (4, 8):
+                return f"its weights are {weights['num_bits']}-bit {weights.get('type', 'int')}"
+            if not weights.get("symmetric", True):
+                return "its weights are asymmetric"
+            if has_scattered_groups(weights):
+                return "its groups are not runs of consecutive columns (act-order)"
+            if weights.get("strategy") not in ("group", "channel", None):
+                return f"it has a scale for each {weights['strategy']}"
+        if _layouts(config) - _PACKED_LAYOUTS or config.get("quantization_status") != "compressed":
+            return "its config does not declare compressed, pack-quantized weights"
+        return None
 
     def declared(self, config: dict[str, Any], module: str, by_class: bool = True) -> Scheme | None:
-        """The scheme that an engine will assume for a module, by vLLM's order of matching."""
+        weights = self.settings(config, module, by_class)
+        return Scheme(weights["num_bits"], weights.get("group_size") or -1) if weights else None
+
+    def settings(self, config: dict[str, Any], module: str, by_class: bool = True) -> dict[str, Any] | None:
+        """The `weights` of the group that an engine will assume for a module, by vLLM's order of matching."""
 
         def named(patterns: Sequence[str]) -> bool:
             return module in patterns or any(p.startswith("re:") and re.match(p[3:], module) for p in patterns)
 
-        groups = list(config["config_groups"].values())
+        groups, kind = config_groups(config), "Embedding" if module.endswith("embed_tokens") else "Linear"
         matches = [g for g in groups if named(g["targets"])]
-        matches += [g for g in groups if by_class and "Linear" in g["targets"]]
-        if not matches or named(config.get("ignore") or ()):
-            return None
-        return Scheme(matches[0]["weights"]["num_bits"], matches[0]["weights"].get("group_size") or -1)
+        matches += [g for g in groups if by_class and kind in g["targets"]]
+        return None if not matches or named(config.get("ignore") or ()) else matches[0].get("weights")
 
     @staticmethod
     def _group(patterns: list[str], scheme: Scheme) -> dict[str, Any]:
@@ -103,6 +135,12 @@ class CompressedTensors:
             "actorder": None,
         }
         return {"targets": patterns, "format": "pack-quantized", "input_activations": None, "weights": weights}
+
+
+def _layouts(config: dict[str, Any]) -> set[str]:
+    """Those that the config names, for all its weights or for a group of them."""
+    groups = [group for group in config_groups(config) if group.get("weights")]
+    return {each["format"] for each in (config, *groups) if each.get("format")}
 
 
 def _layer_patterns(by_layer: Mapping[int, Scheme | None]) -> Iterator[tuple[Scheme, str]]:

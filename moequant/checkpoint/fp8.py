@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from moequant.checkpoint.quantization_config import config_groups, needs_more_than_weights
 from moequant.errors import MoequantError
 
 SCALE_SUFFIXES = ("_scale_inv", "_scale")  # DeepSeek's spelling and everyone else's; both multiply
@@ -13,16 +14,15 @@ ACTIVATION_SCALES = ("input_scale", "activation_scale")  # of no use once the we
 
 
 def is_fp8_config(quantization: dict) -> bool:
-    if quantization.get("quant_method") == "compressed-tensors":
-        weights = [group.get("weights") or {} for group in quantization.get("config_groups", {}).values()]
-        return bool(weights) and all((each.get("type"), each.get("num_bits")) == ("float", 8) for each in weights)
-    return quantization.get("quant_method") in ("fp8", "fbgemm_fp8")
-
-
-def block_shape(quantization: dict) -> Sequence[int] | None:
-    groups = quantization.get("config_groups", {}).values()
-    shapes = [quantization.get("weight_block_size"), *(group["weights"].get("block_structure") for group in groups)]
-    return next(filter(None, shapes), None)
+    """Whether all that it quantizes is stored as FP8, in a way that `decode_fp8` undoes."""
+    if not (groups := config_groups(quantization)):
+        return quantization.get("quant_method") in ("fp8", "fbgemm_fp8")
+    if needs_more_than_weights(quantization) or quantization.get("format") == "dense":
+        return False
+    return all(
+        (each.get("type"), each.get("num_bits")) == ("float", 8) and (each.get("group_size") or -1) < 0
+        for each in (group.get("weights") or {} for group in groups)
+    )
 
 
 def decode_fp8(name: str, values: Tensor, scales: Tensor, block: Sequence[int] | None, dtype: torch.dtype) -> Tensor:

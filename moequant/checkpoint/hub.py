@@ -9,6 +9,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HFValidationError
 
 from moequant.errors import MoequantError
+from moequant.sizes import format_size
 
 # Other copies of the weights, which are neither downloaded nor carried into an output.
 OTHER_WEIGHTS = (
@@ -16,9 +17,12 @@ OTHER_WEIGHTS = (
     *("*.bin.index.json", "consolidated*", "original/*"),
 )
 _CONFIG_LIMIT = 16_000_000  # bytes; real ones with long `ignore` lists reach a few MB
+_JSON_LIMIT = 64_000_000  # the manifest of a model with a trillion weights takes 5 MB
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, limit: int = _JSON_LIMIT) -> dict[str, Any]:
+    if path.stat().st_size > limit:
+        raise MoequantError(f"{path} is past the limit of {format_size(limit)} for such a file")
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

@@ -7,10 +7,27 @@ from typing import Any
 
 from moequant import __version__
 from moequant.checkpoint.hub import read_json
+from moequant.checkpoint.json_layout import COUNT, POSITIVE, require_layout
 from moequant.errors import MoequantError
 
 MANIFEST = "moequant.json"
 FORMAT_VERSION = 1
+_SCHEME = ({"bits": POSITIVE, "group_size": POSITIVE}, None)
+_EXPERTS = {"error": {str: [float]}, "tokens?": [COUNT], "starved?": [COUNT]}
+# The keys that are read back. Those marked ? came after the first release, or only with some options.
+_LAYOUT = {
+    "source": {"name": str},
+    "recipe_name": str,
+    "recipe": {"stages": {str: object}},
+    "schemes": {"experts": _SCHEME, "dense": _SCHEME, "parts?": {str: _SCHEME}},
+    "pruned_experts?": COUNT,
+    "tensor_parallel": POSITIVE,
+    "rotation_seed": (COUNT, None),
+    "rotation_order?": ([COUNT], None),
+    "data": [{"source": str, "rows": POSITIVE, "tokens": POSITIVE, "sha256": str}],
+    "layers": [{"index": COUNT, "experts?": _EXPERTS, "pruning?": {"kept": [COUNT]}}],
+    "sha256?": {str: str},
+}
 
 
 def library_versions() -> dict[str, str]:
@@ -27,12 +44,34 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     if not (folder / MANIFEST).is_file():
         return None
     manifest = read_json(folder / MANIFEST)
-    if manifest.get("format_version") != FORMAT_VERSION:
+    if type(found := manifest.get("format_version")) is int and found > FORMAT_VERSION:
         raise MoequantError(
-            f"{folder / MANIFEST} has format version {manifest.get('format_version')}, and this release reads "
-            f"version {FORMAT_VERSION}; upgrade moequant"
+            f"{folder / MANIFEST} has format version {found}, and this release reads version {FORMAT_VERSION}; "
+            "upgrade moequant"
         )
+    try:
+        require_layout(manifest, {"format_version": POSITIVE} | _LAYOUT)
+        _require_consistent(manifest)
+    except MoequantError as error:
+        raise MoequantError(f"{folder / MANIFEST} is damaged: {error}") from error
     return manifest
+
+
+def _require_consistent(manifest: dict[str, Any]) -> None:
+    if [layer["index"] for layer in manifest["layers"]] != list(range(len(manifest["layers"]))):
+        raise MoequantError("its layers are not numbered in order")
+    reports = [layer["experts"] for layer in manifest["layers"] if "experts" in layer]
+    counts = {len(errors) for report in reports for errors in report["error"].values() or [()]}
+    counts |= {len(report["tokens"]) for report in reports if "tokens" in report}
+    if len(counts) != bool(manifest["schemes"]["experts"]) or 0 in counts:
+        raise MoequantError("its layers do not each report on every expert")
+    if any(expert >= len(report.get("tokens", ())) for report in reports for expert in report.get("starved", ())):
+        raise MoequantError("it lists a starved expert that there is not")
+    if any(each["tokens"] < each["rows"] for each in manifest["data"]):
+        raise MoequantError("its data has fewer tokens than rows")
+    for name in manifest.get("sha256", ()):
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise MoequantError(f"it names a file outside its folder, {name}")
 
 
 def is_calibrated(manifest: dict[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""A checkpoint on disk, plain, FP8 or packed, read one weight at a time."""
+"""A checkpoint on disk, plain, FP8 or quantized, read one weight at a time."""
 
 import os
 from functools import cached_property
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from moequant.checkpoint import fp8
-from moequant.checkpoint.formats import FORMATS, Format, Scheme
+from moequant.checkpoint.expansion import expand, has_scattered_groups
+from moequant.checkpoint.formats import FORMAT, FORMATS, Format, Scheme
 from moequant.checkpoint.hub import fetch_config, fetch_folder
+from moequant.checkpoint.quantization_config import block_shapes, require_well_formed
 from moequant.checkpoint.tensor_files import TensorFiles
 from moequant.errors import MoequantError
 from moequant.packing import PackedWeight
@@ -33,9 +35,10 @@ class Checkpoint:
         """`config_file` is for an output that is yet to be given its config."""
         self.name, self._config_file = str(model), config_file
         self.config = fetch_config(config_file or model)
+        if not isinstance(self.config.get("text_config") or {}, dict):
+            raise MoequantError(f"the text_config of {model} must be a JSON object")
         self.quantization: dict[str, Any] = self._setting("quantization_config") or {}
-        if not isinstance(self.quantization, dict):
-            raise MoequantError(f"the quantization_config of {model} must be a JSON object")
+        require_well_formed(self.quantization, self.name)
 
     @property
     def is_quantized(self) -> bool:
@@ -54,6 +57,18 @@ class Checkpoint:
         except MoequantError as error:
             raise MoequantError(f"{self.name} is quantized with {method} and cannot be read: {error}") from error
         return FORMATS[method]
+
+    @cached_property
+    def packing_obstacle(self) -> str | None:
+        """Why its quantized matrices are read as plain tensors, if they are."""
+        return FORMAT.packing_obstacle(self.quantization) if self.format is FORMAT else None
+
+    def require_packed(self) -> None:
+        if self.packing_obstacle:
+            raise MoequantError(
+                f"{self.name} can be scored with `moequant eval`, but not run or verified: {self.packing_obstacle}, "
+                "and moequant's kernels take symmetric 4- or 8-bit integer weights with 16-bit activations"
+            )
 
     @cached_property
     def folder(self) -> Path:
@@ -83,8 +98,9 @@ class Checkpoint:
     def dtype(self) -> torch.dtype:
         """The dtype that engines serve it in: the config's, else that of its largest float tensor."""
         name = self._setting("dtype") or self._setting("torch_dtype")
-        if name not in _DTYPES:
-            floats = [entry for entry in self.tensors.entries.values() if entry.dtype in _STORED_DTYPES]
+        if str(name) not in _DTYPES:
+            if not (floats := [entry for entry in self.tensors.entries.values() if entry.dtype in _STORED_DTYPES]):
+                raise MoequantError(f"{self.name} holds no bf16, fp16 or fp32 tensor")
             name = _STORED_DTYPES[max(floats, key=lambda entry: entry.size).dtype]
         return _DTYPES[name]
 
@@ -112,7 +128,9 @@ class Checkpoint:
     def parts(self, name: str) -> list[str]:
         """The tensors on disk that make up the weight `name`; none if it is absent."""
         module, is_weight = name.removesuffix(".weight"), name.endswith(".weight")
-        if self.format and is_weight and f"{module}.{self.format.marker}" in self.tensors:
+        if self._is_expanded(name):
+            candidates = [f"{module}.{suffix}" for suffix in (*FORMAT.suffixes, *FORMAT.other_suffixes)]
+        elif self.format and is_weight and f"{module}.{self.format.marker}" in self.tensors:
             candidates = [f"{module}.{suffix}" for suffix in self.format.suffixes]
         elif name in self.tensors and self.tensors.entries[name].dtype.startswith("F8"):
             candidates = [name, *(name + suffix for suffix in fp8.SCALE_SUFFIXES)]
@@ -122,27 +140,60 @@ class Checkpoint:
         return [candidate for candidate in candidates if candidate in self.tensors]
 
     def read(self, name: str, columns: int | None = None) -> Weight:
-        """One weight. FP8 is decoded; a packed matrix, whose width must be given, stays packed."""
+        """One weight. FP8 is decoded. A quantized matrix needs its width given, and stays packed if it can."""
         module = name.removesuffix(".weight")
-        if self.format and columns and name not in self.tensors and self.parts(name):
+        if columns and (self._is_expanded(name) or (name not in self.tensors and self.parts(name))):
             try:
-                weight = self.format.decode(lambda suffix: self.tensors[f"{module}.{suffix}"], columns)
+                return self._decode(module, columns)
             except MoequantError as error:
                 raise MoequantError(f"{module} in {self.name} cannot be read: {error}") from error
-            declared = self.format.declared(self.quantization, module)
-            stored = Scheme(weight.bits, weight.group_size)
-            if declared != stored and not (declared == Scheme(weight.bits, -1) and stored.group_size == columns):
-                raise MoequantError(f"{self.name} stores {module} as {stored}, but its config says {declared}")
-            return weight
         tensor = self.tensors[name]
         if self.format and columns and tensor.ndim == 2 and (declared := self._declared_by_name(module)):
             raise MoequantError(f"{self.name} stores {module} unquantized, but its config says {declared}")
+        if columns and tensor.ndim > 1 and not tensor.is_floating_point():
+            raise MoequantError(f"{self.name} stores {name} as {tensor.dtype}, which its config does not explain")
         if not self.tensors.entries[name].dtype.startswith("F8"):
             return tensor
         scales = [name + suffix for suffix in fp8.SCALE_SUFFIXES if name + suffix in self.tensors]
         if not scales:
             raise MoequantError(f"{self.name} stores {name} in FP8 but lacks its scale, {name}_scale_inv")
-        return fp8.decode_fp8(name, tensor, self.tensors[scales[0]], fp8.block_shape(self.quantization), self.dtype)
+        block = next(iter(block_shapes(self.quantization)), None)
+        return fp8.decode_fp8(name, tensor, self.tensors[scales[0]], block, self.dtype)
+
+    def _is_expanded(self, name: str) -> bool:
+        return bool(self.packing_obstacle) and name.endswith(".weight") and f"{name}_scale" in self.tensors
+
+    def _decode(self, module: str, columns: int) -> Weight:
+        def part(suffix: str) -> Tensor:
+            return self.tensors[f"{module}.{suffix}"]
+
+        if self.format is FORMAT:
+            self._require_declared_parts(module)
+        if self.packing_obstacle:
+            if not (settings := FORMAT.settings(self.quantization, module)):
+                raise MoequantError("it is stored quantized, and its config does not say how")
+            return expand(part, settings, f"{module}.{FORMAT.marker}" in self.tensors, columns).to(self.dtype)
+        assert self.format
+        weight, declared = self.format.decode(part, columns), self.format.declared(self.quantization, module)
+        stored = Scheme(weight.bits, weight.group_size)
+        if declared != stored and not (declared == Scheme(weight.bits, -1) and stored.group_size == columns):
+            raise MoequantError(f"it is stored as {stored}, but its config says {declared}")
+        return weight
+
+    def _require_declared_parts(self, module: str) -> None:
+        """Engines differ on whether they heed zero points or an order that only the tensors announce."""
+        zeros, groups = f"{module}.weight_zero_point", f"{module}.weight_g_idx"
+        if zeros not in self.tensors and groups not in self.tensors:
+            return
+        settings = FORMAT.settings(self.quantization, module) or {}
+        if zeros in self.tensors and settings.get("symmetric", True) and self.tensors[zeros].float().any():
+            raise MoequantError("it has zero points, which its config does not declare")
+        if (
+            groups in self.tensors
+            and not has_scattered_groups(settings)
+            and (self.tensors[groups].flatten().diff() < 0).any()
+        ):
+            raise MoequantError("its columns are reordered (g_idx), which its config does not declare")
 
     def _declared_by_name(self, module: str) -> Scheme | None:
         """A target by class is left out: whether a module is a Linear differs between engines."""
@@ -150,5 +201,4 @@ class Checkpoint:
 
     def _setting(self, key: str) -> Any:
         """A config value, which a multimodal model may keep under `text_config`."""
-        text = self.config.get("text_config")
-        return self.config.get(key) or (text.get(key) if isinstance(text, dict) else None)
+        return self.config.get(key) or (self.config.get("text_config") or {}).get(key)

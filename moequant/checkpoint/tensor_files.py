@@ -13,6 +13,7 @@ from moequant.checkpoint.hub import read_json
 from moequant.errors import MoequantError
 
 INDEX = "model.safetensors.index.json"
+_INDEX_LIMIT = 256_000_000  # bytes; that of a packed model with a trillion weights takes 25 MB
 _ITEM_SIZES = {"64": 8, "32": 4, "16": 2}  # by the end of safetensors' dtype name; the rest take a byte
 
 
@@ -65,7 +66,7 @@ class TensorFiles:
             pickled = any(self.folder.glob("*.bin")) or any(self.folder.glob("*.pt*"))
             found = "only pickled weights, which are never opened; convert them" if pickled else "no weights"
             raise MoequantError(f"{self.folder} has {found}: model.safetensors or {INDEX} is needed")
-        listed = read_json(self.folder / INDEX).get("weight_map")
+        listed = read_json(self.folder / INDEX, _INDEX_LIMIT).get("weight_map")
         if not isinstance(listed, dict) or not listed:
             raise MoequantError(f"{self.folder / INDEX} has no weight_map")
         for file in listed.values():
@@ -75,11 +76,11 @@ class TensorFiles:
 
     def _handle(self, file: str) -> Any:
         if self._open_file is None or self._open_file[0] != file:
+            if not (self.folder / file).is_file():  # nor a pipe, on which reading would wait for ever
+                raise MoequantError(f"{self.folder / file} is missing")
             try:
                 # Read, not mapped: the pages of a mapped file would count as our memory until it closed.
                 self._open_file = file, safe_open(self.folder / file, "pt", backend="pread")
-            except FileNotFoundError as error:
-                raise MoequantError(f"{self.folder / file} is missing") from error
             except SafetensorError as error:
                 raise MoequantError(f"{self.folder / file} is cut off or damaged: {error}") from error
         return self._open_file[1]

@@ -25,7 +25,7 @@ def verify(
 
 
 def print_verification(result: "Verification") -> None:
-    hashes = f"{result.hashed_files} files match their hashes" if result.hashed_files else "no manifest, so no hashes"
+    hashes = f"{result.hashed_files} files match their hashes" if result.hashed_files else "no hashes to check"
     out.print(f"  Tensors  all {result.source_tensors:,} of the source accounted for and finite; {hashes}")
     if result.expert_matrices:
         out.print(f"  Experts  {result.expert_matrices:,} of {result.expert_matrices:,} matrices packed")

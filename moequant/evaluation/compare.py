@@ -18,7 +18,7 @@ from moequant.evaluation.backends import choose_backend
 from moequant.evaluation.cache import ResultCache, file_stamps
 from moequant.evaluation.fidelity import measure_fidelity, require_comparable
 from moequant.evaluation.suites import choose_tasks
-from moequant.evaluation.verdict import calibration_overlaps, chance_warnings, exceeded_limits
+from moequant.evaluation.verdict import calibration_overlaps, chance_warnings, exceeded_limits, unsimulated_rounding
 from moequant.models.stored import StoredModel
 from moequant.progress import SILENT, Progress
 
@@ -85,6 +85,7 @@ def evaluate(
     reader = WindowReader(source, device, trust_remote_code)
     texts = _read_texts(reader, source, _listed(data or HELD_OUT), samples, seq_len, progress)
     warnings = [message for each in others for message in calibration_overlaps(each, texts, reader)]
+    warnings += [message for each in others for message in unsimulated_rounding(each, backend)]
 
     fidelity = _fidelity(source, others, texts, caches("fidelity")[1:], device, progress)
     scores: list[dict[str, Any]] = [{} for _ in models]

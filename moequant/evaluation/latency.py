@@ -58,6 +58,8 @@ def bench(
     machine = describe_machine(target)
     machine["versions"] |= _backend_version(backend, vllm_args, device)
     stored = [StoredModel(Checkpoint(model)) for model in models]
+    for model in stored if backend == "hf" else ():
+        model.checkpoint.require_packed()
     if cache_bytes and not any(model.checkpoint.is_quantized for model in stored):
         raise MoequantError("--expert-cache is for quantized checkpoints, and none was given")
     cases = _choose_cases(stored, batch_sizes, prompt_lengths, new_tokens)

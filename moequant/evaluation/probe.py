@@ -40,17 +40,19 @@ class Changes:
     @classmethod
     def of(cls, manifest: dict[str, Any], source: Architecture, folder: Path) -> "Changes":
         seed, order = manifest.get("rotation_seed"), manifest.get("rotation_order")
-        try:
-            dropped, experts = manifest.get("pruned_experts", 0), set(range(source.num_experts))
-            kept = {index: manifest["layers"][index]["pruning"]["kept"] for index in source.moe_layers if dropped}
-            if any(not len(each) == len(experts & {*each}) == len(experts) - dropped for each in kept.values()):
-                raise ValueError("the kept experts do not add up")
-            if order is not None and sorted(order) != list(range(source.hidden_size)):
-                raise ValueError("rotation_order is no order of the channels")
-            rotation = None if seed is None else Rotation(source.hidden_size, seed, order)
-            return cls(rotation, dropped, kept)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise MoequantError(f"{folder / MANIFEST} is damaged, or is of another source ({error!r})") from error
+        dropped, experts = manifest.get("pruned_experts", 0), set(range(source.num_experts))
+        listed = {
+            layer["index"]: layer["pruning"]["kept"] for layer in manifest.get("layers", ()) if "pruning" in layer
+        }
+        kept = {index: listed.get(index, []) for index in source.moe_layers if dropped}
+        fault = None
+        if any(not 0 < len(each) == len(experts & {*each}) == len(experts) - dropped for each in kept.values()):
+            fault = "the kept experts do not add up"
+        if order is not None and sorted(order) != list(range(source.hidden_size)):
+            fault = "rotation_order is no order of the channels"
+        if fault:
+            raise MoequantError(f"{folder / MANIFEST} is damaged, or is of another source: {fault}")
+        return cls(None if seed is None else Rotation(source.hidden_size, seed, order), dropped, kept)
 
 
 @torch.no_grad()
@@ -77,7 +79,10 @@ def run_probe(
         scale=(actual.hidden.float().norm() / expected.hidden.float().norm()).item(),
         rotation=changes.rotation,
     )
-    require(relative_error(actual.hidden, to_candidate(expected.hidden)) < UNQUANTIZED_ERROR, "its embedding is wrong")
+    require(
+        relative_error(actual.hidden, to_candidate(expected.hidden)) < UNQUANTIZED_ERROR,
+        "its embedding is wrong" + f", or is rotated and no {MANIFEST} says how" * (not changes.rotation),
+    )
 
     gain = getattr(source.architecture.config, "residual_multiplier", 1.0)  # Granite's, which is folded in
     for index in progress.track(range(len(source.architecture.layers)), "Verifying"):
@@ -91,6 +96,9 @@ def run_probe(
         weights = candidate.layer(index)
         for name, weight in weights.items():
             require(is_finite(weight), f"{name} of layer {index} is not finite")
+        stacks = [weights.get(name) for name in (candidate.architecture.gate_up, candidate.architecture.down)]
+        is_expanded = candidate.checkpoint.is_quantized and any(isinstance(each, Tensor) for each in stacks)
+        require(not is_expanded, f"the experts of layer {index} are not all packed alike")
         is_quantized = any(isinstance(weight, PackedWeight) and "attn" in name for name, weight in weights.items())
         layer = actual.model.layer(index, weights)
         answers = Answers.of(layer, candidate.architecture, row)

@@ -11,6 +11,7 @@ from moequant.errors import MoequantError, nearest
 
 _PACKAGE = Path(__file__).parents[1]
 _BUILT_IN = (_PACKAGE / "suites", _PACKAGE.parent / "eval" / "suites")  # in a wheel, and in a checkout
+_FILE_LIMIT = 64_000  # bytes
 _LEAST = {"num_fewshot": 0, "limit": 1}
 
 
@@ -50,12 +51,14 @@ def _read_suite(suite: str | Path) -> list[TaskChoice]:
     path = built_in.get(str(suite), Path(suite).expanduser())
     if not path.is_file():
         raise MoequantError(f"no such suite: {suite} is not a file, and not one of {', '.join(built_in)}")
+    if path.stat().st_size > _FILE_LIMIT:
+        raise MoequantError(f"{path} is too large to be a suite (over 64 kB)")
     try:
         content = yaml.safe_load(path.read_bytes())
         if not isinstance(content, dict) or not content:
             raise MoequantError("a suite holds lines of the form `mmlu: {num_fewshot: 5}`")
         return [_entry(str(name), settings or {}) for name, settings in content.items()]
-    except (yaml.YAMLError, MoequantError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, MoequantError) as error:
         raise MoequantError(f"{path}: {' '.join(str(error).split())}") from error
 
 

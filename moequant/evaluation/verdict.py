@@ -6,10 +6,21 @@ from typing import Any
 
 from moequant.calibration.windows import WindowReader, Windows
 from moequant.checkpoint.manifest import read_manifest
+from moequant.checkpoint.quantization_config import quantized_at_run_time
 from moequant.errors import MoequantError
 from moequant.models.stored import StoredModel
 
 _ROUNDING = 1e-9  # so that a drop of exactly the limit passes
+
+
+def unsimulated_rounding(candidate: StoredModel, backend: str) -> list[str]:
+    if not (rounded := " and ".join(quantized_at_run_time(candidate.checkpoint.quantization))):
+        return []
+    figures = "fidelity is that" if backend == "vllm" else "figures are those"
+    return [
+        f"{candidate.checkpoint.name} also quantizes its {rounded} when it is served, which is not simulated, so its "
+        f"{figures} of its weights alone, and flattering; --backend vllm scores tasks as served"
+    ]
 
 
 def calibration_overlaps(candidate: StoredModel, data: Sequence[Windows], reader: WindowReader) -> list[str]:

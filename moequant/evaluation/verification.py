@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from moequant.checkpoint.manifest import file_sha256, read_manifest
+from moequant.checkpoint.manifest import MANIFEST, file_sha256, read_manifest
 from moequant.checkpoint.reader import Checkpoint
 from moequant.devices import choose_device
 from moequant.errors import MoequantError
@@ -44,6 +44,7 @@ def verify(
 def verify_checkpoint(
     output: Checkpoint, source: Checkpoint, device: torch.device, trust_remote_code: bool, progress: Progress
 ) -> Verification:
+    output.require_packed()
     candidate, original = StoredModel(output), StoredModel(source)
     manifest = read_manifest(output.folder) or {}
     if not output.is_quantized and not manifest.get("pruned_experts"):
@@ -51,6 +52,10 @@ def verify_checkpoint(
     if source.is_quantized:
         raise MoequantError(
             f"--source {source.name} is itself quantized; give the model that {output.name} was made from"
+        )
+    if not manifest and candidate.architecture.num_experts < original.architecture.num_experts:
+        raise MoequantError(
+            f"{output.name} has fewer experts than its source, and no {MANIFEST} to say which were kept"
         )
     changes = Changes.of(manifest, original.architecture, output.folder)
     expected = Pruned(as_written(original), changes.dropped) if changes.dropped else as_written(original)

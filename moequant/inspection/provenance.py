@@ -7,7 +7,6 @@ import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 
 from moequant.checkpoint.manifest import MANIFEST, mean_expert_error, read_manifest
-from moequant.errors import MoequantError
 
 _COPIED = ("recipe_name", "recipe", "schemes", "data", "source", "tensor_parallel")
 
@@ -20,15 +19,11 @@ def read_provenance(model: str) -> dict[str, Any] | None:
             folder = Path(huggingface_hub.hf_hub_download(model, MANIFEST)).parent
         except (OSError, EntryNotFoundError, HFValidationError):
             return None
-    if not (manifest := read_manifest(folder)):
+    manifest = read_manifest(folder)
+    if not manifest or not manifest["schemes"]["experts"]:  # the latter is only pruned
         return None
-    try:
-        layers = [_layer(layer["index"], layer["experts"]) for layer in manifest["layers"] if "experts" in layer]
-        if not manifest["schemes"]["experts"]:  # only pruned
-            return None
-        return {key: manifest[key] for key in _COPIED} | {"mean_error": mean_expert_error(manifest), "layers": layers}
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise MoequantError(f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error})") from error
+    layers = [_layer(layer["index"], layer["experts"]) for layer in manifest["layers"] if "experts" in layer]
+    return {key: manifest[key] for key in _COPIED} | {"mean_error": mean_expert_error(manifest), "layers": layers}
 
 
 def _layer(index: int, experts: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A model's structure, from its config alone."""
 
 import copy
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +16,12 @@ from moequant.errors import MoequantError
 from moequant.models.families import FAMILIES, FEED_FORWARD_NORM, SITES, VALUES, Family, Site, unlisted_family
 from moequant.models.input_scaled import InputScaledBlock
 
-_LAYER_LIMIT = 1024
+# By the ends of a config's keys. Far past any real model, and short of what would take minutes to build or to list.
+_LIMITS = {
+    r"(hidden_|num_|n_)layers?|depth": 1024,
+    r"experts": 4096,
+    r"(hidden|intermediate|vocab)_size|_dim|_heads|_rank": 1 << 24,
+}
 # How transformers marks experts that are not plain SwiGLU, with each flag's plain value.
 _PLAIN_EXPERTS = {"has_gate": True, "has_bias": False, "is_concatenated": True, "has_post_expert_norm": False}
 
@@ -50,6 +56,7 @@ class Architecture:
         self.top_k: int = getattr(self.config, "num_experts_per_tok", 0)
         if not isinstance(self.top_k, int) or not 1 <= self.top_k <= self.num_experts:
             raise MoequantError(f"{name} is not supported: num_experts_per_tok must be from 1 to {self.num_experts}")
+        self._require_usable_settings()
         self.router = self._find_router(layer)
         self.gate_up, self.down = f"{self.experts}.gate_up_proj", f"{self.experts}.down_proj"
 
@@ -62,8 +69,8 @@ class Architecture:
                     InputScaledBlock.install(model)
                 if self._traits.softmax_router:
                     self._install_softmax_routers(model)
-        except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, ZeroDivisionError) as error:
-            reason = str(error).splitlines()[0]
+        except Exception as error:  # its classes take the config on trust, and fail in every way
+            reason = str(error).partition("\n")[0]
             raise MoequantError(f"transformers cannot build {self.name} as a language model: {reason}") from error
         return model.eval().requires_grad_(False)
 
@@ -103,11 +110,12 @@ class Architecture:
         if model_type not in CONFIG_MAPPING:
             raise MoequantError(f"{self.name} has the model type {model_type}, which transformers has no class for")
         settings = copy.deepcopy(config)
+        for level in (settings, *(part for key, part in settings.items() if key.endswith("_config"))):
+            if isinstance(level, dict):
+                self._require_within_limits(level)
         for level in (settings, settings.get("text_config") or {}):
             for key in ("quantization_config", "auto_map"):
                 level.pop(key, None)
-            if isinstance(depth := level.get("num_hidden_layers"), int) and depth > _LAYER_LIMIT:
-                raise MoequantError(f"{self.name} claims {depth} layers; the limit is {_LAYER_LIMIT}")
         del settings["model_type"]
         try:
             parsed = CONFIG_MAPPING[model_type].from_dict(settings).get_text_config()
@@ -115,6 +123,25 @@ class Architecture:
             raise MoequantError(f"the config of {self.name} is not valid: {' '.join(str(error).split())}") from error
         parsed.output_router_logits = False  # a training setting, which would add a loss to every call
         return parsed
+
+    def _require_usable_settings(self) -> None:
+        """Those that transformers takes on trust, until the first token fails."""
+        config, fault = self.config, None
+        is_greedy = config.model_type == "deepseek_v2" and config.topk_method == "greedy"
+        if self.family.listed and hasattr(config, "n_group") and not is_greedy:
+            groups, kept = config.n_group or 0, config.topk_group or 0
+            if not 1 <= kept <= groups or self.num_experts % groups:
+                fault = f"n_group must divide the {self.num_experts} experts, and topk_group be from 1 to n_group"
+        if (getattr(config, "max_position_embeddings", 2) or 0) < 2:
+            fault = "max_position_embeddings must be at least 2"
+        if fault:
+            raise MoequantError(f"the config of {self.name} is not valid: {fault}")
+
+    def _require_within_limits(self, settings: dict[str, Any]) -> None:
+        for key, value in settings.items():
+            for ending, limit in _LIMITS.items():
+                if isinstance(value, int) and value > limit and re.search(f"({ending})$", key):
+                    raise MoequantError(f"the config of {self.name} sets {key} to {value}; the limit is {limit:,}")
 
     @staticmethod
     def _install_softmax_routers(model: Any) -> None:

@@ -33,6 +33,8 @@ class GraniteAsMixtral(StoredModel):
                 f"{granite.checkpoint.name} is not supported: GraniteMoE is written as Mixtral, which has no "
                 "attention biases"
             )
+        for key in (key for key in _MULTIPLIERS if not (getattr(source, key) or 0) > 0):
+            raise MoequantError(f"the config of {granite.checkpoint.name} is not valid: {key} must be above 0")
         self.checkpoint: Checkpoint = granite.checkpoint
         self.config = self._mixtral_config(granite.config, source)
         self.architecture = Architecture(self.config, self.checkpoint.name)

@@ -1,5 +1,6 @@
 """A checkpoint's weights under transformers' names, whichever way they lie on disk."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
@@ -151,6 +152,8 @@ class StoredModel:
 
     def _read_fused(self, name: str, shape: torch.Size) -> Tensor:
         experts, rows, columns = shape
+        if name not in self.checkpoint.tensors:
+            raise MoequantError(f"{self.checkpoint.name} packs {name} as a stack; packed experts are read one by one")
         stored = self.checkpoint.tensors.entries[name].shape
         transposed = self._fused_transposed(name) if rows == columns else stored == (experts, columns, rows)
         weight = self._read(name, (experts, columns, rows) if transposed else shape)
@@ -170,20 +173,24 @@ class StoredModel:
     def _read_stacked(self, names: list[str], shape: torch.Size) -> Weight:
         experts, rows, columns = shape
         matrices: Iterator[Weight] = (self._read(name, (rows * experts // len(names), columns)) for name in names)
-        first = next(matrices)
-        if isinstance(first, Tensor):
-            stack = first.new_empty(len(names), *first.shape)  # filled in place: a list would double the memory
-            stack[0] = first
-            for slot, matrix in enumerate(matrices, 1):
-                stack[slot] = matrix.dequantize() if isinstance(matrix, PackedWeight) else matrix
-            return stack.view(shape)
-        packed = [first]
-        for name, matrix in zip(names[1:], matrices, strict=True):
-            if not isinstance(matrix, PackedWeight) or (matrix.bits, matrix.group_size) != (
-                first.bits,
-                first.group_size,
-            ):
-                raise MoequantError(f"{self.checkpoint.name}: {name} is not packed like the other experts of its layer")
+        packed: list[PackedWeight] = []
+        for matrix in matrices:
+            if not isinstance(matrix, PackedWeight) or (packed and _scheme(matrix) != _scheme(packed[0])):
+                return _expanded_stack(itertools.chain(packed, [matrix], matrices), len(names)).view(shape)
             packed.append(matrix)
         joined = PackedWeight.cat(packed, dim=0)
-        return PackedWeight(joined.words.view(experts, rows, -1), joined.scales.view(experts, rows, -1), first.bits)
+        return PackedWeight(joined.words.view(experts, rows, -1), joined.scales.view(experts, rows, -1), joined.bits)
+
+
+def _scheme(weight: PackedWeight) -> tuple[int, int]:
+    return weight.bits, weight.group_size
+
+
+def _expanded_stack(matrices: Iterator[Weight], count: int) -> Tensor:
+    """Of matrices that are plain, or not all packed alike."""
+    plain = (matrix.dequantize() if isinstance(matrix, PackedWeight) else matrix for matrix in matrices)
+    first = next(plain)
+    stack = first.new_empty(count, *first.shape)  # filled in place: a list would double the memory
+    for slot, matrix in enumerate(itertools.chain([first], plain)):
+        stack[slot] = matrix
+    return stack

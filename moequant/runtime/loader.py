@@ -39,6 +39,7 @@ def load(
     device = choose_device(device)
     cache_bytes = None if expert_cache is None else parse_size(expert_cache, "--expert-cache")
     stored = StoredModel(Checkpoint(path))
+    stored.checkpoint.require_packed()
     stored.used_tensors()  # a missing tensor shows now, not after minutes of loading
     architecture, dtype = stored.architecture, stored.checkpoint.dtype
     model = architecture.build(dtype)

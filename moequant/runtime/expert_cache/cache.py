@@ -1,5 +1,6 @@
 """The cache of a whole model: how its bytes are shared out, and how it is set up while the model loads."""
 
+import contextlib
 import itertools
 import threading
 import time
@@ -109,13 +110,11 @@ def routing_frequencies(stored: StoredModel) -> dict[int, NDArray[numpy.float64]
     architecture = stored.architecture
     counts = {index: numpy.ones(architecture.num_experts) for index in architecture.moe_layers}
     # They only choose where the cache starts, so a manifest that is foreign, stale or damaged is passed over.
-    try:
+    with contextlib.suppress(MoequantError):
         for layer in (read_manifest(stored.checkpoint.folder) or {}).get("layers", ()):
             tokens = numpy.array(layer.get("experts", {}).get("tokens", ()), numpy.float64)
-            if tokens.shape == (architecture.num_experts,) and 0 < tokens.sum() < numpy.inf:
+            if tokens.shape == (architecture.num_experts,) and tokens.any():
                 counts[layer["index"]] = tokens
-    except (MoequantError, AttributeError, KeyError, TypeError, ValueError):
-        pass
     return {index: each * architecture.top_k / each.sum() for index, each in counts.items()}
 
 

@@ -1,0 +1,84 @@
+"""The compressed-tensors matrices that no kernel here runs, as plain tensors: weight = (code - zero point) × scale."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moequant.errors import MoequantError
+
+_E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])  # by 4-bit code
+_E8M0_BIAS = 127  # of the MX formats' scales, which are bare exponents
+
+
+def has_scattered_groups(settings: Mapping[str, Any]) -> bool:
+    """Whether `weight_g_idx` says which group each column belongs to."""
+    return settings.get("actorder") in ("group", "dynamic", True)
+
+
+def expand(part: Callable[[str], Tensor], settings: Mapping[str, Any], is_packed: bool, columns: int) -> Tensor:
+    """[N, K] in fp32. `part` gives a module's tensors by suffix, and `settings` are its config group's `weights`."""
+    bits, stored = settings["num_bits"], part("weight_packed" if is_packed else "weight")
+    is_integer = settings.get("type", "int") == "int"
+    packed_dtype, plain_dtype = (torch.int32, torch.int8) if is_integer else (torch.uint8, torch.float8_e4m3fn)
+    if stored.ndim != 2 or stored.dtype != (packed_dtype if is_packed else plain_dtype):
+        raise MoequantError(f"its codes are {stored.dtype} {list(stored.shape)}, which its config does not describe")
+    straddles = is_packed and is_integer and _straddles_words(stored.shape[1], columns, bits)
+    if not is_packed:
+        values = stored.float()
+    elif is_integer:
+        values = _unpack(stored, columns, bits, straddles)
+    else:
+        values = _E2M1[torch.stack((stored & 15, stored >> 4), dim=-1).flatten(-2).long()]
+
+    def spread(grid: Tensor) -> Tensor:
+        groups = part("weight_g_idx").long() if has_scattered_groups(settings) else None
+        return _spread(grid.float(), settings, groups, *values.shape)
+
+    if not settings.get("symmetric", True):
+        zeros = part("weight_zero_point")
+        if zeros.dtype == torch.int32 and zeros.ndim == 2:  # packed like the codes, but along the rows
+            zeros = _unpack(zeros.T, len(values), bits, straddles).T
+        values -= spread(zeros)
+    scales = part("weight_scale")
+    scales = torch.exp2(scales.float() - _E8M0_BIAS) if scales.dtype == torch.uint8 else scales.float()
+    if settings.get("strategy") == "tensor_group":
+        scales = scales / part("weight_global_scale").float()
+    return values.mul_(spread(scales))
+
+
+def _straddles_words(words: int, count: int, bits: int) -> bool:
+    """Widths that do not divide 32 once left each word's last bits empty, and now go on into the next word."""
+    if 32 % bits == 0:
+        return False
+    if (dense := math.ceil(count * bits / 32)) == math.ceil(count / (32 // bits)):
+        raise MoequantError(f"{count} codes of {bits} bits can be packed in two ways, and nothing says which")
+    return words == dense
+
+
+def _unpack(words: Tensor, count: int, bits: int, straddles: bool) -> Tensor:
+    """words [N, W] to signed codes [N, count], as floats."""
+    index, per_word = torch.arange(count), 32 // bits
+    first_bits = index * bits if straddles else index // per_word * 32 + index % per_word * bits
+    if words.shape[1] != (int(first_bits[-1]) + bits - 1) // 32 + 1:
+        raise MoequantError(f"{words.shape[1]} words do not hold the {count} codes of {bits} bits that its config says")
+    octets = words.flatten().view(torch.uint8).view(len(words), -1).int()
+    pairs = octets | octets.roll(-1, 1) << 8  # no code spans more than two bytes
+    return ((pairs[:, first_bits // 8] >> (first_bits % 8).int() & (1 << bits) - 1) - (1 << bits - 1)).float()
+
+
+def _spread(grid: Tensor, settings: Mapping[str, Any], groups: Tensor | None, rows: int, columns: int) -> Tensor:
+    """Scales or zero points, one for each block of the matrix, as one for each of its [rows, columns]."""
+    height, width = 1, settings["group_size"] if (settings.get("group_size") or -1) > 0 else columns
+    if settings.get("strategy") in ("tensor", "block"):
+        height, width = settings.get("block_structure") or (rows, columns)
+    shape = math.ceil(rows / height), math.ceil(columns / width)
+    if grid.shape != shape and (grid.ndim > 1 or grid.numel() != math.prod(shape)):
+        raise MoequantError(f"its scales or zero points are {list(grid.shape)}, and its config implies {list(shape)}")
+    if groups is None or bool((groups == -1).all()):  # never filled in, which means no reordering
+        groups = torch.arange(columns) // width
+    elif not torch.equal(groups.sort().values, torch.arange(columns) // width):
+        raise MoequantError(f"its g_idx does not give {width} of its {columns} columns to each group")
+    return grid.reshape(shape)[torch.arange(rows) // height][:, groups]

@@ -6,7 +6,8 @@ mistake a large one. Each limit below lies between the two.
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,8 +27,16 @@ _WEIGHT_LIKENESS = 0.9  # rounding gives 0.99, or 0.92 beside the worst outlier
 _EXPERTS_GAIN = 0.2  # how far the typical expert's output may be scaled
 _REFITTED_GAIN = 0.6  # how far any may be, to make up for pruned ones
 _REFITTED_LIKENESS = 0.75
+_DIRECTION = 0.5  # a cosine; rounding leaves over 0.9, and a matrix that is lost or misplaced 0
 _NEGLIGIBLE = 1e-3  # of the median expert's output
 _EXPERT_TOKENS, _SAMPLED_ROWS = 16, 4
+# Parts that the loose limits on attention and on a pruned layer would let pass. No fold changes their outputs.
+_SHARED_EXPERT = "shared expert"
+_SINGLED_OUT = {
+    **dict.fromkeys(("self_attn.q_proj", "self_attn.q_b_proj"), "query projection"),
+    "self_attn.k_proj": "key projection",
+    **dict.fromkeys(("{block}.shared_expert", "{block}.shared_experts"), _SHARED_EXPERT),
+}
 
 
 @dataclass(frozen=True)
@@ -50,16 +59,26 @@ class Answers:
     router: Tensor | None = None  # [E, tokens]: its logits, and what it adds to them
     experts: Tensor | None = None  # [E, tokens, H]: of every expert, whether it was chosen or not
     weights: tuple[Tensor, ...] = ()  # [E, n] each: a few rows of gate, up and down
+    parts: dict[str, tuple[Tensor, list[Tensor]]] = field(default_factory=dict)  # outputs [length, N], and a few rows
 
     @classmethod
     def of(cls, layer: Layer, architecture: Architecture, row: Tensor) -> "Answers":
         """row is [1, length, H]."""
         modules, listed = dict(layer.module.named_modules()), architecture.family.listed
         attended: list[Any] = []
+        parts: dict[str, tuple[Tensor, list[Tensor]]] = {}
+
+        def record(part: str, module: torch.nn.Module, _inputs: Any, output: Tensor) -> None:
+            rows = [each[:_SAMPLED_ROWS].flatten().float().cpu() for each in module.parameters() if each.ndim == 2]
+            parts[part] = output.flatten(0, -2).float().cpu(), rows
+
         with ExitStack() as stack:
+            for name, part in _SINGLED_OUT.items() if listed else ():
+                if (module := modules.get(name.format(block=architecture.block))) is not None:
+                    stack.enter_context(module.register_forward_hook(partial(record, part)))
             for name in modules.keys() & {"self_attn", "linear_attn"} if listed else ():
                 stack.enter_context(modules[name].register_forward_hook(lambda _, __, out: attended.append(out)))
-            answers = cls((layer(row).cpu().float() - row.float())[0])
+            answers = cls((layer(row).cpu().float() - row.float())[0], parts=parts)
         for output in attended:
             answers.attention = (output[0] if isinstance(output, tuple) else output)[0].float().cpu()
         if layer.index in architecture.moe_layers:
@@ -73,9 +92,8 @@ class Answers:
     def of_experts(self, kept: list[int]) -> "Answers":
         """What a layer with only those experts must still match. Its tokens go elsewhere, so its update need not."""
         assert self.router is not None and self.experts is not None
-        return Answers(
-            None, self.attention, self.router[kept], self.experts[kept], tuple(w[kept] for w in self.weights)
-        )
+        weights = tuple(each[kept] for each in self.weights)
+        return replace(self, update=None, router=self.router[kept], experts=self.experts[kept], weights=weights)
 
     def _ask_experts(self, layer: Layer, architecture: Architecture, inputs: Tensor) -> None:
         gate_up, down = (layer.module.get_parameter(name) for name in (architecture.gate_up, architecture.down))
@@ -107,6 +125,12 @@ def faults(
         error = relative_error(actual.attention, to_candidate(expected.attention * gain), floor)
         if not error < _ATTENTION_ERROR[attention_is_quantized or makes_up_for_pruning]:
             yield "the attention of"
+    for part in (part for part in expected.parts if part in actual.parts):
+        (outputs, rows), (wanted, source_rows) = actual.parts[part], expected.parts[part]
+        wanted = to_candidate(wanted) if part == _SHARED_EXPERT else wanted
+        is_rounded_rightly = all(_cosine(*pair) > _WEIGHT_LIKENESS for pair in zip(rows, source_rows, strict=True))
+        if not (_cosine(outputs, wanted).median() > _DIRECTION or is_rounded_rightly):
+            yield f"the {part} of"
     if expected.router is not None and actual.router is not None:
         errors = (actual.router - expected.router).norm(dim=1)
         if not errors.max() <= UNQUANTIZED_ERROR * expected.router.norm(dim=1).max():
@@ -147,6 +171,11 @@ def _likeness(actual: Tensor, expected: Tensor) -> Tensor:
     """Along the last axis, a cosine that also falls when the lengths differ. Two zeros are alike."""
     energy = actual.square().sum(-1) + expected.square().sum(-1)
     return (2 * (actual * expected).sum(-1) / energy).masked_fill(energy == 0, 1)
+
+
+def _cosine(actual: Tensor, expected: Tensor) -> Tensor:
+    """Along the last axis. Two zeros are alike."""
+    return _likeness(*(torch.nn.functional.normalize(each, dim=-1) for each in (actual, expected))).nan_to_num(0)
 
 
 def _router_logits(router: torch.nn.Module, inputs: Tensor) -> Tensor:

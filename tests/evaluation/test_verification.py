@@ -1,16 +1,21 @@
 """Every kind of damage is caught, with the manifest's hashes and without them."""
 
+import contextlib
 import json
+import os
 import shutil
+from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import moequant
 from moequant import MoequantError
-from tests.tiny import edit_config, edit_tensors
+from tests.tiny import edit_config, edit_json, edit_tensors, read_tensors
 
 EXPERTS = "model.layers.1.block_sparse_moe.experts"
+FIRST_SHARD = "model-00001-of-00003.safetensors"
 PARTS = ("weight_packed", "weight_scale", "weight_shape")
 
 
@@ -38,8 +43,8 @@ def leave_unpacked(tensors):
     tensors[f"{EXPERTS}.3.w2.weight"] = torch.zeros(128, 128).bfloat16()
 
 
-def set_group(config):
-    config["quantization_config"]["config_groups"]["group_0"]["weights"]["group_size"] = 64
+def halve_groups(config):
+    config["quantization_config"]["config_groups"]["group_0"]["weights"]["group_size"] //= 2
 
 
 TENSOR_DAMAGE = {
@@ -58,7 +63,7 @@ TENSOR_DAMAGE = {
     "zeroed codes": (change(f"{EXPERTS}.2.w3.weight_packed", torch.zeros_like), "expert 2 of layer 1"),
     "router shuffled": (change("model.layers.0.block_sparse_moe.gate.weight", lambda t: t.roll(1, 0)), "layer 0"),
     "two router rows swapped": (
-        change("model.layers.1.block_sparse_moe.gate.weight", lambda t: t[[1, 0, 2, 3]]),
+        change("model.layers.1.block_sparse_moe.gate.weight", lambda t: t[[1, 0, *range(2, len(t))]]),
         "router of layer 1",
     ),
     "queries zeroed": (change("model.layers.1.self_attn.q_proj.weight", torch.zeros_like), "attention of layer 1"),
@@ -67,6 +72,9 @@ TENSOR_DAMAGE = {
         "size of the experts' outputs in layer 1",
     ),
     "missing shape": (lambda tensors: tensors.pop(f"{EXPERTS}.0.w1.weight_shape"), "not wholly packed"),
+    "wrong shape": (change(f"{EXPERTS}.0.w1.weight_shape", lambda t: t // 2), "its weight_shape is not"),
+    "scales cut short": (change(f"{EXPERTS}.0.w1.weight_scale", lambda t: t[:-1]), "do not go with its scales"),
+    "codes as floats": (change(f"{EXPERTS}.0.w1.weight_packed", lambda t: t.float()), "do not go with its scales"),
     "infinite scale": (change(f"{EXPERTS}.3.w1.weight_scale", lambda t: t / 0), "not finite"),
     "embedding shuffled": (change("model.embed_tokens.weight", lambda t: t.roll(1, 0)), "embedding is wrong"),
     "head rescaled": (change("lm_head.weight", lambda t: t * 1.5), "head is wrong"),
@@ -74,7 +82,7 @@ TENSOR_DAMAGE = {
     "stray tensor": (change("model.extra.weight", lambda _: torch.ones(2)), "does not account for"),
 }
 CONFIG_DAMAGE = {
-    "wrong group size": (set_group, "its config says .*64"),
+    "wrong group size": (halve_groups, "its config says .*64"),
     "wrong rotary base": (lambda config: config.update(rope_theta=1e6), "rope_theta"),
     "no quantization block": (lambda config: config.pop("quantization_config"), "is not quantized"),
     "wrong layout": (lambda config: config["quantization_config"].update(format="dense"), "pack-quantized"),
@@ -121,11 +129,96 @@ def test_damaged_config(copy, source, damage):
     ],
 )
 def test_damaged_shard(copy, source, run_cli, edit, message):
-    shard = copy / "model-00001-of-00003.safetensors"
+    shard = copy / FIRST_SHARD
     shard.write_bytes(edit(shard.read_bytes()))
     run = run_cli("verify", copy, "--source", source())
     assert run.returncode == 1
     assert message in run.stderr
+
+
+SMALLER = {
+    "pruned": {"prune": 0.25},
+    "budgeted": {"target_size": "1100kB"},  # attention and the head in several schemes
+    "pruned to a budget": {"target_size": "500kB"},
+}
+# These name a plain matrix, which a budget may pack.
+PACKED_DAMAGE = {
+    "queries zeroed": change("model.layers.1.self_attn.q_proj.weight_scale", torch.zeros_like),
+    "head rescaled": change("lm_head.weight_scale", lambda t: t * 1.5),
+}
+
+
+@pytest.fixture(scope="module", params=SMALLER)
+def smaller(request, source, tmp_path_factory):
+    """A pruned or budgeted output, and its source."""
+    model, options = source(num_local_experts=8), {"samples": 8, "seq_len": 64} | SMALLER[request.param]
+    result = moequant.quantize(model, tmp_path_factory.mktemp("smaller"), **options)
+    assert bool(result.manifest["pruned_experts"]) == ("pruned" in request.param)
+    return result.path, model
+
+
+def edit_shards(folder, edit):
+    """Every file keeps its name, and one whose tensors stay as they were keeps its bytes."""
+    tensors, index = read_tensors(folder), folder / "model.safetensors.index.json"
+    edit(tensors)
+    before = json.loads(index.read_text())["weight_map"]
+    places = {name: before.get(name, min(before.values())) for name in tensors}
+    for file in set(places.values()):
+        own = {name: tensors[name].contiguous().clone() for name in places if places[name] == file}
+        save_file(own, folder / file, {"format": "pt"})
+    edit_json(index, lambda content: content.update(weight_map=places))
+
+
+def forget_hashes(folder):
+    edit_json(folder / "moequant.json", lambda manifest: manifest.pop("sha256"))
+
+
+@pytest.mark.parametrize("has_hashes", [True, False])
+def test_damage_to_a_pruned_or_budgeted_output(smaller, tmp_path, has_hashes):
+    output, model = smaller
+    is_packed = "model.layers.1.self_attn.q_proj.weight_scale" in read_tensors(output)
+    edits = {name: edit for name, (edit, _) in TENSOR_DAMAGE.items()} | (PACKED_DAMAGE if is_packed else {})
+    edits["every expert too loud"] = lambda tensors: [
+        scales.mul_(2.5) for name, scales in tensors.items() if name.startswith(EXPERTS) and "w2.weight_scale" in name
+    ]
+    damages = {name: partial(edit_shards, edit=edit) for name, edit in edits.items()}
+    damages |= {name: partial(edit_config, edit=edit) for name, (edit, _) in CONFIG_DAMAGE.items()}
+    damages["one expert fewer"] = partial(
+        edit_config, edit=lambda c: c.update(num_local_experts=c["num_local_experts"] - 1)
+    )
+    damages["cut-off shard"] = lambda folder: os.truncate(folder / FIRST_SHARD, 9_000)
+    damages["missing shard"] = lambda folder: (folder / FIRST_SHARD).unlink()
+    damages["nothing"] = partial(edit_shards, edit=lambda tensors: None)
+
+    passed = []
+    for name, damage in damages.items():
+        folder = shutil.copytree(output, tmp_path / name)
+        damage(folder)
+        if not has_hashes:
+            forget_hashes(folder)
+        with contextlib.suppress(MoequantError):
+            moequant.verify(folder, model)
+            passed.append(name)
+    assert passed == ["nothing"]
+
+
+@pytest.mark.parametrize(
+    "matrix", ["mlp.shared_experts.down_proj", "mlp.shared_experts.gate_proj", "self_attn.q_b_proj"]
+)
+def test_a_lost_dense_matrix_shows_in_a_pruned_layer(source, quantized, tmp_path, matrix):
+    folder = shutil.copytree(quantized("deepseek_v3", "per-expert-gptq", prune=0.25), tmp_path / "out")
+    forget_hashes(folder)
+    edit_shards(folder, change(f"model.layers.1.{matrix}.weight", lambda t: t.roll(1, 0)))
+    with pytest.raises(MoequantError, match="layer 1 is unlike its source"):
+        moequant.verify(folder, source("deepseek_v3"))
+
+
+def test_an_output_that_needs_its_manifest_says_so(source, quantized, tmp_path):
+    for options in ({"recipe": "per-expert-gptq", "prune": 0.25}, {"recipe": "max-quality"}):
+        folder = shutil.copytree(quantized("mixtral", **options), tmp_path / options["recipe"])
+        (folder / "moequant.json").unlink()
+        with pytest.raises(MoequantError, match=r"no moequant\.json"):
+            moequant.verify(folder, source())
 
 
 def test_a_lost_chat_template(copy, source):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from moequant.algorithms.allocation import allocate
 from moequant.checkpoint.schemes import Scheme
 from moequant.errors import MoequantError
-from moequant.footprint import folder_limit, language_model_size, packed_limit
+from moequant.footprint import folder_limit, language_model_size, packed_limit, plain_itemsize
 from moequant.models.architecture import Architecture
 from moequant.models.pruned import Pruned, prunable_counts
 from moequant.models.stored import StoredModel
@@ -28,9 +28,11 @@ class Choice:
     sizes: Mapping[Scheme | None, int]  # the first is the smallest
 
 
-def choices(model: StoredModel, plan: Plan) -> Iterator[Choice]:
+def choices(model: StoredModel, plan: Plan, from_config: bool = False) -> Iterator[Choice]:
+    """With `from_config`, no weights are looked at."""
     assert plan.budget and plan.experts
     architecture, itemsize, fixed = model.architecture, model.checkpoint.dtype.itemsize, plan.budget.dense_bits
+    itemsizes = itemsize, itemsize if from_config else plain_itemsize(model)
 
     def choice(
         parts: Sequence[str], shapes: Sequence[Sequence[int]], widths: set[float], bits: Sequence[int]
@@ -39,7 +41,7 @@ def choices(model: StoredModel, plan: Plan) -> Iterator[Choice]:
         # At 8 bits the error is too small for finer groups to matter.
         schemes = [Scheme(each, size) for each in bits if each < 16 for size in groups[: None if each == 4 else 1]]
         options = [*schemes, *([None] if 16 in bits or not schemes else [])]
-        return Choice(parts, {each: sum(packed_limit(shape, each, itemsize) for shape in shapes) for each in options})
+        return Choice(parts, {each: sum(packed_limit(shape, each, *itemsizes) for shape in shapes) for each in options})
 
     width, hidden, layers = architecture.expert_width, architecture.hidden_size, architecture.moe_layers
     for shared in [[index] for index in layers] if plan.budget.mixed_experts else [layers]:
@@ -78,9 +80,10 @@ def require_possible(model: StoredModel, plan: Plan) -> None:
     assert plan.budget
     dropped = _counts(model.architecture, plan)[-1]
     written = Pruned(model, dropped) if dropped else model
-    least = _with(plan, {}, list(choices(written, plan)))
+    least = _with(plan, {}, list(choices(written, plan, from_config=True)))
     if (size := language_model_size(written.architecture, least, model.checkpoint.dtype.itemsize)) > plan.budget.size:
-        raise _too_small(model.architecture, plan, int(1.005 * size) + _SIDE_FILES, ", by its config, about")
+        refusal = _too_small(model.architecture, plan, int(1.005 * size) + _SIDE_FILES, ", by its config, about")
+        raise MoequantError(f"{refusal}, plus any vision tower{'' if dropped else ' or multi-token-prediction layer'}")
 
 
 def has_room_to_untie(model: StoredModel, plan: Plan) -> bool:
@@ -91,7 +94,8 @@ def has_room_to_untie(model: StoredModel, plan: Plan) -> bool:
     for each in known:
         packed = [scheme for scheme in each.sizes if scheme and (scheme.bits == 4 or EXPERTS not in each.parts[0])]
         finest[each.parts[0]] = packed[-1] if packed else next(iter(each.sizes))
-    head = architecture.config.vocab_size * architecture.hidden_size * model.checkpoint.dtype.itemsize
+    shape = architecture.config.vocab_size, architecture.hidden_size
+    head = packed_limit(shape, None, model.checkpoint.dtype.itemsize, plain_itemsize(model))
     return folder_limit(model, _with(plan, finest, known)) + head <= plan.budget.size
 
 

@@ -2,12 +2,15 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
+from moequant.checkpoint.card import licence_header
 from moequant.checkpoint.formats import FORMAT, Scheme
 from moequant.checkpoint.side_files import side_files
+from moequant.checkpoint.tensor_files import Entry
 from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel, disk_name, expert_modules
 from moequant.plan import EXPERTS, HEAD, Plan
@@ -16,7 +19,10 @@ _HEADER_ENTRY = len('"model.layers.10.":{"dtype":"BF16","shape":[1024,128],"data
 _SHAPE_TENSOR = 16  # bytes: each packed matrix stores its shape as two int64
 # Upper limits, in bytes. A tensor is named in its shard's header and in the index.
 _DESCRIPTION = 2 * len("language_model.model.layers.999.feed_forward.experts.999.down_proj.weight_packed") + 135
-_REPORT = {"model": 16_000, "channel": 7, "shard": 200, "layer": 1_200, "dense matrix": 250, "expert": 210}
+_REPORT = {"model": 12_000, "channel": 7, "shard": 200, "layer": 1_200, "dense matrix": 250, "expert": 210}
+_USUAL_TEXTS = 4_000  # always set aside, so that a stated size does not move with the recipe or the data
+_DATA_SOURCE = 350  # beside its name, which the manifest and the card each give twice
+_ROUTED_EXPERTS = re.compile(r"\.(experts|input_linear|output_linear)\.")  # on disk
 
 
 def output_size(model: StoredModel, plan: Plan) -> int:
@@ -26,19 +32,16 @@ def output_size(model: StoredModel, plan: Plan) -> int:
 
 def folder_limit(model: StoredModel, plan: Plan) -> int:
     """Bytes that the whole output folder will not pass, with its tokenizer, manifest and card."""
-    architecture, itemsize = model.architecture, model.checkpoint.dtype.itemsize
-    schemes, carried, entries = (
-        _all_schemes(architecture, plan),
-        model.carried_tensors(),
-        model.checkpoint.tensors.entries,
-    )
+    architecture, entries = model.architecture, model.checkpoint.tensors.entries
+    schemes, carried = _all_schemes(architecture, plan), model.carried_tensors()
+    itemsize, plain = model.checkpoint.dtype.itemsize, plain_itemsize(model)
     tensors = distinct_tensors(architecture.skeleton)
-    total = sum(packed_limit(tensor.shape, schemes.get(name), itemsize) for name, tensor in tensors.items())
+    total = sum(packed_limit(tensor.shape, schemes.get(name), itemsize, plain) for name, tensor in tensors.items())
     ups = architecture.num_experts * len(architecture.moe_layers)  # stored apart from the gates
     total += ups * (_SHAPE_TENSOR + _DESCRIPTION * len(FORMAT.suffixes))
-    total += sum(
-        entries[name].size // 2 for name in model.used_tensors() if itemsize < 4 and entries[name].dtype == "F32"
-    )
+    # Some are wider than the others. The experts are always packed, so theirs does not matter.
+    others = [entries[name] for name in model.used_tensors() if not _ROUTED_EXPERTS.search(name)]
+    total += sum(max(0, _copied_size(entry, model) - math.prod(entry.shape) * plain) for entry in others)
     total += carried_size(model) + sum(_DESCRIPTION + 2 * len(name) for name in carried)
     total += sum(path.stat().st_size + _REPORT["shard"] for path in side_files(model.checkpoint)[0].values())
     counts = {
@@ -49,22 +52,36 @@ def folder_limit(model: StoredModel, plan: Plan) -> int:
         "dense matrix": sum(len(architecture.dense_shapes(index)) for index in range(len(architecture.layers))),
         "expert": (architecture.num_experts + plan.dropped) * len(architecture.moe_layers),
     }
-    return total + len(json.dumps(model.config, indent=2)) + sum(_REPORT[key] * counts[key] for key in _REPORT)
+    total += sum(_REPORT[key] * counts[key] for key in _REPORT)
+    # What others wrote, and the output repeats, can be of any length.
+    texts = len(json.dumps(plan.recipe.description)) + len(licence_header(model.checkpoint.folder))
+    texts += sum(_DATA_SOURCE + 4 * len(json.dumps(name)) for name in plan.source_names)
+    return total + len(json.dumps(model.config, indent=2)) + max(texts, _USUAL_TEXTS)
 
 
-def packed_limit(shape: Sequence[int], scheme: Scheme | None, itemsize: int) -> int:
+def packed_limit(shape: Sequence[int], scheme: Scheme | None, itemsize: int, plain: int) -> int:
     """A tensor's part of `folder_limit`. A stack [E, N, K] is stored as E matrices."""
     if not scheme:
-        return math.prod(shape) * itemsize + _DESCRIPTION
+        is_vector = math.prod(shape[:-1]) == 1  # which a family's rewrite may add, in the model's dtype
+        return math.prod(shape) * max(plain, itemsize * is_vector) + _DESCRIPTION
     matrices = math.prod(shape[:-2])
     return packed_size(shape, scheme, itemsize) + matrices * (_SHAPE_TENSOR + _DESCRIPTION * len(FORMAT.suffixes))
 
 
 def carried_size(model: StoredModel) -> int:
-    """Bytes of what is copied beside the language model. FP8 is decoded on the way."""
-    entries, itemsize = model.checkpoint.tensors.entries, model.checkpoint.dtype.itemsize
-    carried = [entries[name] for name in model.carried_tensors()]
-    return sum(entry.size * (itemsize if entry.dtype.startswith("F8") else 1) for entry in carried)
+    """Bytes of what is copied beside the language model."""
+    return sum(_copied_size(model.checkpoint.tensors.entries[name], model) for name in model.carried_tensors())
+
+
+def _copied_size(entry: Entry, model: StoredModel) -> int:
+    """FP8 is decoded on the way."""
+    return entry.size * (model.checkpoint.dtype.itemsize if entry.dtype.startswith("F8") else 1)
+
+
+def plain_itemsize(model: StoredModel) -> int:
+    """What is not packed keeps its dtype, which need not be the config's. The embedding speaks for it."""
+    embedding = model.checkpoint.tensors.entries[model.outer_names["model.embed_tokens.weight"]]
+    return _copied_size(embedding, model) // math.prod(embedding.shape)
 
 
 def language_model_size(architecture: Architecture, plan: Plan, itemsize: int) -> int:

@@ -132,6 +132,7 @@ def prepare_job(
     chosen = ranks.take_device(device)
     sources = [str(each) for each in ([data] if isinstance(data, str | Path) else data or ())]
     ranks.from_first(lambda: _check_sources(sources, plan))  # before the weights are downloaded
+    plan = replace(plan, source_names=ranks.from_first(lambda: tuple(map(_public_name, sources))))
     if plan.budget and not is_at_hand(source.checkpoint.name):
         require_possible(source, plan)
     source.used_tensors()  # fails if any is missing

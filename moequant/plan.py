@@ -47,6 +47,7 @@ class Plan:
     dropped: int = 0  # experts pruned from each layer
     budget: Budget | None = None
     chosen: Mapping[str, Scheme | None] = field(default_factory=dict)  # for a budget; these override the two above
+    source_names: tuple[str, ...] = ()  # of the data, as the manifest will give them; a budget must leave room
 
     def scheme(self, index: int, module: str) -> Scheme | None:
         return self.chosen.get(part_name(index, module), self.experts if module == EXPERTS else self.dense)

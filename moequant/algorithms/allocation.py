@@ -13,8 +13,8 @@ def allocate(options: Sequence[Sequence[tuple[int, float]]], budget: int) -> lis
     The smallest options together must fit. Sizes are summed exactly, so the result is never over.
     """
     least = [min(size for size, _ in part) for part in options]
-    spare = budget - sum(least)
-    cell = min(spare, sum(max(size for size, _ in part) for part in options) - sum(least)) // _CELLS + 1
+    spare = min(budget, sum(max(size for size, _ in part) for part in options)) - sum(least)
+    cell = spare // _CELLS + 1
     sizes, losses, steps = torch.zeros(1, dtype=torch.long), torch.zeros(1, dtype=torch.float64), []
     for part, floor in zip(options, least, strict=True):
         sizes = (sizes[:, None] + torch.tensor([size - floor for size, _ in part])).flatten()

@@ -38,7 +38,7 @@ def model_card(manifest: dict[str, Any], output: Path, source_folder: Path) -> s
     source = manifest["source"]
     bits = (manifest["schemes"]["experts"] or {}).get("bits")
     tags = ["moequant", *([manifest["format"], "moe", f"{bits}-bit"] if bits else ["moe"])]
-    header = _licence(source_folder / "README.md") | {"tags": tags + ["pruned"] * bool(manifest["pruned_experts"])}
+    header: dict[str, Any] = {"tags": tags + ["pruned"] * bool(manifest["pruned_experts"])}
     if source["revision"] and "/" in source["name"]:
         header |= {"base_model": source["name"], "base_model_relation": "quantized" if bits else "finetune"}
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
@@ -47,7 +47,7 @@ def model_card(manifest: dict[str, Any], output: Path, source_folder: Path) -> s
     name = " ".join(output.resolve().name.split())
     peak = max(layer.get("peak_activation", 0) for layer in manifest["layers"])
     return template.render(
-        header=yaml.safe_dump(header),
+        header=licence_header(source_folder) + yaml.safe_dump(header),
         name=name,
         bits=bits,
         literal_name=json.dumps(name, ensure_ascii=False),
@@ -62,12 +62,13 @@ def model_card(manifest: dict[str, Any], output: Path, source_folder: Path) -> s
     )
 
 
-def _licence(source_card: Path) -> dict[str, Any]:
-    """The source's terms bind its quantized copy too."""
+def licence_header(source_folder: Path) -> str:
+    """Lines of YAML. The source's terms bind its quantized copy too."""
+    source_card = source_folder / "README.md"
     text = source_card.read_text(encoding="utf-8-sig", errors="replace") if source_card.is_file() else ""
     header = re.match(r"---\n(.*?)\n---", text, re.DOTALL)
     lines = re.findall(r"^(license(?:_name|_link)?): *(\S.*)$", header[1] if header else "", re.MULTILINE)
-    return {key: value.strip("'\" ") for key, value in lines}
+    return yaml.safe_dump({key: value.strip("'\" ") for key, value in lines}) if lines else ""
 
 
 def _code(text: str) -> str:

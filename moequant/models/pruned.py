@@ -19,9 +19,12 @@ _DRAFT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_lay
 
 
 def routing_groups(architecture: Architecture) -> int:
-    """The runs of experts among which the router chooses first. Pruning keeps them equally long."""
+    """The runs of experts among which the router chooses first. Pruning keeps them equally long.
+
+    Also where `topk_method` is greedy, since not every engine or model class heeds that key.
+    """
     groups: int | None = getattr(architecture.config, "n_group", None)
-    return groups if groups and getattr(architecture.config, "topk_method", None) != "greedy" else 1
+    return groups or 1
 
 
 def prunable_counts(architecture: Architecture) -> range:
@@ -29,7 +32,8 @@ def prunable_counts(architecture: Architecture) -> range:
     total, groups = architecture.num_experts, routing_groups(architecture)
     if not architecture.family.listed:
         return range(1)
-    reachable = (groups > 1 and getattr(architecture.config, "topk_group", 1)) or 1
+    picked: int | None = getattr(architecture.config, "topk_group", None)
+    reachable = min(picked or 1, groups)
     # A token must find its experts in the groups that it picks, and a group is judged by its best two.
     least = groups * max(-(-architecture.top_k // reachable), 2)
     return range(0, max(min(total - least, int(total * PRUNING_LIMIT)), 0) + 1, groups)

@@ -1,5 +1,6 @@
 """The Triton products against the reference."""
 
+import random
 from unittest.mock import patch
 
 import pytest
@@ -55,6 +56,15 @@ def test_experts_in_each_format(gpu, dtype, bits, group_size, tokens):
     shape = Shape(hidden=128, inner=128, experts=3, top_k=2)
     layer = random_layer(shape, bits=bits, group_size=group_size, dtype=dtype, device=gpu)
     check_experts(layer, *random_inputs(shape, tokens, dtype=dtype, device=gpu))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_experts_of_a_shape_drawn_from_a_seed(gpu, seed):
+    draw = random.Random(seed)
+    experts, dtype = draw.randint(1, 5), draw.choice(list(TOLERANCE))
+    shape = Shape(32 * draw.randint(1, 4), 32 * draw.randint(1, 3), experts, draw.randint(1, min(experts, 3)))
+    layer = random_layer(shape, bits=draw.choice((4, 8)), group_size=32, dtype=dtype, device=gpu)
+    check_experts(layer, *random_inputs(shape, draw.randint(1, 20), skewed=True, dtype=dtype, device=gpu))
 
 
 @pytest.mark.parametrize("tile", TILES, ids=str)

@@ -23,9 +23,10 @@ def wild_scales_and_no_rounding(monkeypatch):
         return PackedWeight.from_codes(torch.ones_like(weight), weight, 4), torch.zeros(len(weight))
 
     def wild(squares, importance, group_size, exponents, ties):
-        scales = 10 ** (2 * torch.rand(importance.shape) - 1)
+        scales = 10 ** (2 * torch.rand(importance.shape, generator=generator) - 1)
         return scales if ties is None else scales[:, ties], torch.zeros(len(scales), dtype=torch.long)
 
+    generator = torch.Generator().manual_seed(0)
     monkeypatch.setattr(experts, "round_weight", keep)
     monkeypatch.setattr(layer, "round_weight", keep)
     monkeypatch.setattr(folds, "search_channel_scales", wild)

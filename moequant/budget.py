@@ -15,6 +15,7 @@ from moequant.models.pruned import Pruned, prunable_counts
 from moequant.models.stored import StoredModel
 from moequant.plan import EXPERTS, HEAD, Plan, dense_width, expert_widths, fitting_groups, part_name, pruning
 from moequant.sizes import format_minimum, format_size
+from moequant.solver.sensitivity import Losses
 
 _UNASKED_PRUNING = 0.5  # past this share, the user must ask for it with --prune
 _SIDE_FILES = 50_000_000  # bytes; more than the tokenizers of the listed families take
@@ -99,8 +100,8 @@ def has_room_to_untie(model: StoredModel, plan: Plan) -> bool:
     return folder_limit(model, _with(plan, finest, known)) + head <= plan.budget.size
 
 
-def best_plan(model: StoredModel, plan: Plan, losses: Mapping[str, Mapping[Scheme, float]]) -> tuple[Plan, float]:
-    """The plan with the least estimated divergence within the budget, and that estimate."""
+def best_plan(model: StoredModel, plan: Plan, losses: Losses) -> Plan:
+    """The plan with the least estimated divergence within the budget."""
     assert plan.budget
     known = list(choices(model, plan))
     options = [
@@ -113,7 +114,12 @@ def best_plan(model: StoredModel, plan: Plan, losses: Mapping[str, Mapping[Schem
     rest = folder_limit(model, _with(plan, {}, known)) - sum(each[0][0] for each in options)
     picks = allocate(options, plan.budget.size - rest)
     picked = {each.parts[0]: list(each.sizes)[pick] for each, pick in zip(known, picks, strict=True)}
-    return _with(plan, picked, known), sum(each[pick][1] for each, pick in zip(options, picks, strict=True))
+    return _with(plan, picked, known)
+
+
+def estimated_loss(plan: Plan, losses: Losses) -> float:
+    schemes = {part: plan.chosen.get(part, plan.experts) for part in losses}
+    return math.fsum(losses[part][scheme] for part, scheme in schemes.items() if scheme)
 
 
 def _with(plan: Plan, picked: Mapping[str, Scheme | None], known: Sequence[Choice]) -> Plan:

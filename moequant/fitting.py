@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from moequant.budget import best_plan, choices
+from moequant.budget import best_plan, choices, estimated_loss
 from moequant.calibration.sweep import Sweep, spread_rows
 from moequant.checkpoint.hub import read_json
 from moequant.checkpoint.output import OutputFolder
@@ -27,11 +27,13 @@ def fit_to_budget(job: Job, folder: OutputFolder, progress: Progress) -> Job:
         job.ranks.from_first(lambda: folder.write_json(record, rows, indent=None))
     rows = job.ranks.from_first(lambda: read_json(record))
     losses = {part: {Scheme(int(bits), int(size)): loss for bits, size, loss in each} for part, each in rows.items()}
-    plan, estimate = best_plan(job.model, job.plan, losses)
+    plan = best_plan(job.model, job.plan, losses)
+    # Only a ratio is shown: the estimate leaves out changed routing, and is itself too low.
+    share = estimated_loss(plan, losses) / max(estimated_loss(job.plan, losses), 1e-30)
     assert plan.budget
     progress.note(
         f"Plan: at most {format_size(folder_limit(job.model, plan))} of the {format_size(plan.budget.size)} allowed. "
-        f"Rounding is estimated to cost a KL of {estimate:.2g}{', and pruning more' if plan.dropped else ''}."
+        f"Its rounding error is estimated at {share:.0%} of that with every part at its smallest."
     )
     return replace(job, plan=plan)
 

@@ -222,6 +222,6 @@ def _checked(setting: dataclasses.Field[Any], value: Any, label: str) -> Any:
             kind = "a whole number" if whole else "a number"
             raise MoequantError(f"{label} must be {kind} from {limits[0]} to {limits[1]}, not {shown}")
         return int(number) if whole else number
-    if not isinstance(value, str):
+    if not isinstance(value, str | None):
         raise MoequantError(f"{label} must be text, not {shown}")
-    return value
+    return value or ""

@@ -27,7 +27,7 @@ CASES = {
     "experts-x10": (_QWEN, _NARROW | {"num_experts": 320}, 16),
     "tokens-x10": (_QWEN, _NARROW, 160),
     "qwen3-30b-layer": (_QWEN, {"num_hidden_layers": 1}, None),
-    "mixtral-layer": (_MIXTRAL, {"num_hidden_layers": 1}, None),
+    "mixtral-layer": (_MIXTRAL, {"num_hidden_layers": 1}, 64),
 }
 
 

@@ -82,13 +82,13 @@ def test_the_bytes_go_to_the_layer_that_matters(tmp_path):
 
 
 def test_the_estimate_is_near_the_divergence(source, tmp_path, monkeypatch):
-    estimates, best = [], fitting.best_plan
-    monkeypatch.setattr(fitting, "best_plan", lambda *given: estimates.append(best(*given)) or estimates[-1])
+    estimates, estimate = [], fitting.estimated_loss
+    monkeypatch.setattr(fitting, "estimated_loss", lambda *given: estimates.append(estimate(*given)) or estimates[-1])
     model, data = source("qwen2_moe"), ids_file(tmp_path / "ids.jsonl", random_ids(8, 64, seed=1))
     options = SMALL | {"recipe": "rtn", "data": data, "target_size": smallest(model, tmp_path / "out", prune=0)}
     output = moequant.quantize(model, tmp_path / "out", **options).path
     measured = divergence(dequantized_copy(output, tmp_path / "plain"), model, random_ids(8, 64))
-    assert estimates[0][1] == pytest.approx(measured, rel=0.3)
+    assert estimates[0] == pytest.approx(measured, rel=0.3)
 
 
 def test_experts_differ_by_layer_only_when_asked(source, tmp_path):

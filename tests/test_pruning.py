@@ -100,6 +100,14 @@ def test_refitting_lowers_the_error_on_other_text(source, tmp_path, stages):
     assert errors[1] < 0.9 * errors[0]
 
 
+def test_tokens_sent_on_to_a_loud_expert_do_not_take_over_the_refit(tmp_path):
+    model = make_tiny(tmp_path / "model", "qwen3_moe")
+    edit_tensors(model, lambda tensors: tensors["model.layers.0.mlp.experts.1.down_proj.weight"].mul_(1000))
+    output = moequant.quantize(model, tmp_path / "out", samples=4, seq_len=32, **ONLY_PRUNED).path
+    before, after = (read_tensors(each)["model.layers.0.self_attn.o_proj.weight"].float() for each in (model, output))
+    assert (after - before).norm() < 0.2 * before.norm()
+
+
 def test_the_damage_is_told_for_each_source_on_text_that_calibration_did_not_see(source, tmp_path, run_cli):
     ids = random_ids(rows=12, length=64)
     low, high = ids_file(tmp_path / "low.jsonl", ids % 8), ids_file(tmp_path / "high.jsonl", ids)

@@ -36,9 +36,6 @@ class RefittingStream(CalibrationStream):
         sizes = self._norms(source)
         report = self._advance_source(index, weights)
         sizes = torch.maximum(sizes, self._norms(source))
-        # A sink's error is as outsized as its norm, and would be all that is fitted.
-        middle = self._ranks.concat([sizes]).median()
-        token_weights = (middle / sizes.clamp(min=middle)).square().nan_to_num(1).to(self._model.device)
 
         layer, trial = self._model.layer(index, weights), self._allocate(*source.shape).copy_(self.hidden)
         writer = next(name for name in architecture.dense_shapes(index) if name.endswith(_ATTENTION_WRITERS))
@@ -46,6 +43,10 @@ class RefittingStream(CalibrationStream):
         statistics = self._observer.observe(layer, trial, sites)
         statistics.pruning = report
         if refit := self._stages.refit:
+            sizes = torch.maximum(sizes, self._norms(trial))
+            # A sink's error is as outsized as its norm, and would be all that is fitted.
+            middle = self._ranks.concat([sizes]).median()
+            token_weights = (middle / sizes.clamp(min=middle)).square().nan_to_num(1).to(self._model.device)
             errors = trial.neg_().add_(source).flatten(0, 1)  # [T, H]
             step, tokens = 2 * batch_tokens(layer.device), torch.arange(len(errors), device=layer.device)
             features = list(zip(tokens.split(step), attended.split(step), strict=True))

@@ -1,5 +1,6 @@
 """The command line: argument parsing and terminal output. Commands import torch only once they run."""
 
+import io
 import os
 import sys
 import warnings
@@ -42,6 +43,8 @@ def _moequant(
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's encoding may lack a character of a name or a reply
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not err.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     warnings.showwarning = lambda message, *_: err.print(f"warning: {message}")  # type: ignore[assignment]

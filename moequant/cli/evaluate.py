@@ -7,8 +7,6 @@ import moequant
 from moequant.cli.options import Data, Device, HtmlFile, JsonFile, Model, TrustRemoteCode
 from moequant.cli.terminal import TerminalProgress, err, print_table, require_writable, write_json
 from moequant.errors import MoequantError
-from moequant.report.comparison import comparison_page, comparison_rows, timing_of
-from moequant.report.latency import bench_page
 
 _LIMIT_EXCEEDED = 3  # 1 is bad input, and 2 a bad command line
 
@@ -41,6 +39,8 @@ def evaluate(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Compare quantized checkpoints with their source. The same command resumes an interrupted run."""
+    from moequant.report.comparison import comparison_page, comparison_rows
+
     require_writable(json_file, html_file)
     if bench and not html_file:
         raise MoequantError("--bench concerns the page; add --html")
@@ -81,6 +81,8 @@ def evaluate(
 
 def _read_bench(path: Path, names: list[str]) -> dict[str, Any]:
     from moequant.checkpoint.hub import read_json
+    from moequant.report.comparison import timing_of
+    from moequant.report.latency import bench_page
 
     bench = read_json(path)
     try:

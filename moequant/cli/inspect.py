@@ -1,17 +1,16 @@
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 import moequant
-from moequant.cli.options import Data, Device, HtmlFile, JsonFile, TrustRemoteCode
+from moequant.cli.options import Data, Device, HtmlFile, JsonFile, TrustRemoteCode, model_argument
 from moequant.cli.terminal import TerminalProgress, out, print_table, require_writable, write_json
 from moequant.recipe import DEFAULT_RECIPE
-from moequant.report.inspection import inspection_page
 from moequant.report.page import Block, Commands, Page, Table
 
 
 def inspect(
-    model: Annotated[str, Argument(metavar="MODEL", help="A Hub name, a folder or a config file.", show_default=False)],
+    model: Annotated[str, model_argument("MODEL", "A Hub name, a folder or a config file.")],
     context: Annotated[int | None, Option(metavar="N", help="Tokens in a served sequence. Default: 8192.")] = None,
     batch: Annotated[int, Option(metavar="N", help="Sequences served at once.")] = 1,
     gpu_memory: Annotated[str, Option(metavar="SIZE", help="Of one GPU, such as 24GB.")] = "80GB",
@@ -32,6 +31,8 @@ def inspect(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Tell what a model is and what serving it takes, from its config. With --data, measure its routing too."""
+    from moequant.report.inspection import inspection_page
+
     require_writable(json_file, html_file)
     result = moequant.inspect(
         model,

@@ -1,12 +1,28 @@
 """Arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hub name or a folder.", show_default=False)]
-Output = Annotated[str, Argument(metavar="OUT", help="A quantized checkpoint.", show_default=False)]
+from moequant.launch import current_launch
+
+
+def model_argument(metavar: str, help: str) -> Any:
+    """A mistyped name shows before torch loads. Among several ranks it must wait, or the others would wait for it."""
+
+    def check(name: str) -> str:
+        from moequant.checkpoint.hub import fetch_config
+
+        if current_launch().count == 1:
+            fetch_config(name)
+        return name
+
+    return Argument(metavar=metavar, help=help, show_default=False, callback=check)
+
+
+Model = Annotated[str, model_argument("MODEL", "A Hub name or a folder.")]
+Output = Annotated[str, model_argument("OUT", "A quantized checkpoint.")]
 Data = Annotated[
     list[str] | None,
     Option("--data", metavar="SRC", help="A text or JSON Lines file, a Hub data set, or `self`. May be repeated."),

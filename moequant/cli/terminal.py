@@ -5,10 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from moequant.errors import MoequantError
 from moequant.progress import Progress, Step
@@ -51,6 +48,10 @@ class _Lines:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """The first column is aligned left and the others right. No cell is ever cut short."""
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for number, title in enumerate(header):
         table.add_column(Text(title), justify="right" if number else "left", overflow="fold")

@@ -101,7 +101,7 @@ def _quantize_layers(
     remaining = range(ranks.from_first(lambda: sum(report.exists() for report in reports)), len(reports))
     if remaining.start:
         progress.note(f"Resuming: {remaining.start} of {len(reports)} layers are done.")
-    stream, overlap, stages = None, can_overlap(job), plan.recipe.stages
+    stream, overlap, stages, dtype = None, can_overlap(job), plan.recipe.stages, model.checkpoint.dtype
 
     def commit(index: int, solved: dict[str, Weight], report: dict[str, Any]) -> None:
         writer.write_layer(index, solved)
@@ -116,14 +116,15 @@ def _quantize_layers(
             stream.start(remaining.start, plan.quantizes_dense, overlap, progress)
         layers = reading.read_ahead(model.source_layer, remaining)
         for index in progress.track(remaining, "Quantizing layers"):
-            weights, statistics, curvature = next(layers), None, {}
+            weights, statistics, curvature, replay = next(layers), None, {}, None
             if stream:
-                statistics = stream.observe(index, weights, quantized_sites(architecture, index, plan))
-                curvature = stream.curvature(index)
+                sites = quantized_sites(architecture, index, plan)
+                replay = stream.replay(index) if sites else None
+                statistics, curvature = stream.observe(index, weights, sites), stream.curvature(index)
             solved, report = solve_layer(
-                architecture, index, weights, statistics, curvature, plan, model.checkpoint.dtype, job.device, ranks
+                architecture, index, weights, statistics, curvature, plan, dtype, job.device, ranks, replay
             )
-            del weights, statistics, curvature  # before another layer is built or read
+            del weights, statistics, curvature, replay  # before another layer is built or read
             if stream:
                 stream.settle(index, solved)
             # A layer may count as done only when the one before it does, and every rank has saved the next one's input.

@@ -75,6 +75,7 @@ class Gptq:
     damping: float = _between(0.05, 0, 100)
     shrinkage: float = _between(4.0, 0, 1000)  # adds this × hidden size / tokens to the damping
     weigh_tokens: bool = _one_of(True, False)
+    refit_writers: bool = _one_of(False, True)  # o_proj and dense down projections, to the rounded matrices before them
 
 
 @dataclass(frozen=True)

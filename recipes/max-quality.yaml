@@ -22,6 +22,7 @@ stages:
     sort_neurons: true
   gptq:
     act_order: true
-    damping: 0.05
-    shrinkage: 4
+    damping: 0.3
+    shrinkage: 2
     weigh_tokens: true
+    refit_writers: true

@@ -100,6 +100,24 @@ def test_refitting_lowers_the_error_on_other_text(source, tmp_path, stages):
     assert errors[1] < 0.9 * errors[0]
 
 
+def test_a_writer_takes_up_the_rounding_of_the_matrices_before_it(tmp_path):
+    """With heads that attend alike, much of v's error can be read off o's input."""
+    model, ids, errors = make_tiny(tmp_path / "model", num_key_value_heads=2), random_ids(rows=36, length=64), []
+
+    def flatten_attention(tensors):
+        for index in (0, 1):
+            tensors[f"model.layers.{index}.self_attn.q_proj.weight"].zero_()
+            tensors[f"model.layers.{index}.self_attn.o_proj.weight"].mul_(20)
+
+    edit_tensors(model, flatten_attention)
+    options = {"data": ids_file(tmp_path / "ids.jsonl", ids[:32]), "samples": 32, "seq_len": 64, "dense_bits": 4}
+    for refit in ("false", "true"):
+        recipe = recipe_file(tmp_path, f"gptq: {{refit_writers: {refit}}}")
+        output = moequant.quantize(model, tmp_path / refit, recipe=recipe, **options).path
+        errors.append(divergence(dequantized_copy(output, tmp_path / f"plain-{refit}"), model, ids[32:]))
+    assert errors[1] < 0.85 * errors[0]
+
+
 def test_tokens_sent_on_to_a_loud_expert_do_not_take_over_the_refit(tmp_path):
     model = make_tiny(tmp_path / "model", "qwen3_moe")
     edit_tensors(model, lambda tensors: tensors["model.layers.0.mlp.experts.1.down_proj.weight"].mul_(1000))

@@ -52,3 +52,9 @@ class Gram:
             stripe = slice(start - self._stripe, start)
             mean[:, start:, stripe] = mean[:, stripe, start:].mT
         return mean
+
+
+def outer_sum(left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
+    """[N, K]: the sum of l rᵀ over the rows of left [n, N] and right [n, K], with weights [n]."""
+    dtype = torch.bfloat16 if right.dtype == torch.float16 else right.dtype  # the sum could overflow
+    return (left.to(dtype) * weights.to(dtype)[:, None]).T @ right.to(dtype)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moequant.algorithms.gram import Gram
+from moequant.algorithms.gram import Gram, outer_sum
 from moequant.algorithms.pruning import expert_scores, survivors
 from moequant.algorithms.ridge import ridge_change
 from moequant.calibration.routed import Routed, add, expert_neurons, take
@@ -104,9 +104,8 @@ class RefittingStream(CalibrationStream):
         device = token_weights.device
         gram, cross = Gram(1, weight.shape[1], device), torch.zeros(weight.shape, device=device)
         for tokens, inputs in features:
-            inputs = inputs.to(device, torch.bfloat16 if inputs.dtype == torch.float16 else None)  # sums could overflow
-            gram.add(0, inputs, token_weights[tokens])
-            cross += (take(errors, tokens) * token_weights[tokens, None]).to(inputs.dtype).T @ inputs
+            gram.add(0, inputs := inputs.to(device), token_weights[tokens])
+            cross += outer_sum(take(errors, tokens), inputs, token_weights[tokens])
         self._ranks.sum_(*gram.sums, cross)
         if (count := gram.sums[1].item()) < 1:
             return

@@ -199,9 +199,13 @@ class Observer:
         """The weights [n] of rows [n, K], lowered for any row of massive activations."""
         if not self._weigh_tokens:
             return weights
-        energy = token_norms(rows).square().clamp_(min=1e-30)
-        cap = (_ENERGY_CAP * energy.median() / energy).clamp_(max=1)
-        return cap if weights is None else cap * weights
+        return energy_cap(rows) if weights is None else energy_cap(rows) * weights
+
+
+def energy_cap(rows: Tensor) -> Tensor:
+    """Weights [n] for rows [n, K]: 1, and less for a row of massive activations."""
+    energy = token_norms(rows).square().clamp_(min=1e-30)
+    return (_ENERGY_CAP * energy.median() / energy).clamp_(max=1)
 
 
 def token_norms(rows: Tensor) -> Tensor:

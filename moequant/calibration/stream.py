@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from moequant.calibration.gradients import curvature_file, write_curvature
+from moequant.calibration.replay import REPLAYED_TOKENS, Replay
 from moequant.calibration.statistics import LayerStatistics, Observer
 from moequant.calibration.sweep import Sweep, spread_rows
 from moequant.checkpoint.output import OutputFolder
@@ -70,6 +71,13 @@ class CalibrationStream:
             if first_layer:
                 with safe_open(self._state_file(first_layer, ranks.rank), "pt") as file:
                     self._states[name].copy_(file.get_tensor(name))
+
+    def replay(self, index: int) -> Replay | None:
+        """If the recipe wants one. It copies a sample of the layer's input, so it comes before `observe`."""
+        if not (self._stages.gptq and self._stages.gptq.refit_writers):
+            return None
+        tokens = REPLAYED_TOKENS * self._model.architecture.hidden_size // self._ranks.count
+        return Replay(self._model, index, spread_rows(self.hidden, tokens), self._ranks)
 
     def observe(self, index: int, weights: dict[str, Tensor], sites: list[Site]) -> LayerStatistics:
         statistics = self._observer.observe(self._model.layer(index, weights), self.hidden, sites)

@@ -25,10 +25,10 @@ _POSITIONS_AT_ONCE = 128
 _TOKENS_AT_ONCE = 4096  # at most: autograd keeps several [tokens * k, H] arrays beside the layer
 
 
-def spread_rows(ids: Tensor, tokens: int) -> Tensor:
-    """Evenly spaced rows of ids [rows, length] that hold about that many tokens."""
-    rows = min(len(ids), math.ceil(tokens / ids.shape[1]))
-    return ids[torch.arange(rows) * len(ids) // rows]
+def spread_rows(windows: Tensor, tokens: int) -> Tensor:
+    """A copy of evenly spaced rows of windows [rows, length, ...] that hold about that many tokens."""
+    rows = min(len(windows), math.ceil(tokens / windows.shape[1]))
+    return windows[torch.arange(rows) * len(windows) // max(rows, 1)]
 
 
 @dataclass(frozen=True)

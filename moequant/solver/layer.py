@@ -9,16 +9,20 @@ from torch import Tensor
 
 from moequant.algorithms.awq import relative_rows
 from moequant.algorithms.grid import Grid
+from moequant.algorithms.ridge import ridge_change
 from moequant.algorithms.two_sided import RowFeedback
+from moequant.calibration.replay import Replay
 from moequant.calibration.statistics import LayerStatistics
 from moequant.checkpoint.reader import Weight
 from moequant.models.architecture import Architecture
-from moequant.models.families import FEED_FORWARD_NORM, Site
+from moequant.models.families import FEED_FORWARD_NORM, STREAM_WRITERS, Site
 from moequant.plan import EXPERTS, Plan
 from moequant.ranks import ALONE, Ranks
 from moequant.solver.experts import ExpertSolver
 from moequant.solver.folds import fold, search_scales
 from moequant.solver.rounding import Inputs, round_weight
+
+_DRIFT_SHRINKAGE = 2.0  # light: the drift is nearly linear in the inputs, so what is fitted carries over to other text
 
 
 def quantized_sites(architecture: Architecture, index: int, plan: Plan) -> list[Site]:
@@ -37,6 +41,7 @@ def solve_layer(
     scale_dtype: torch.dtype,
     device: torch.device,
     ranks: Ranks = ALONE,
+    replay: Replay | None = None,
 ) -> tuple[dict[str, Weight], dict[str, Any]]:
     """The layer's weights as they are to be written, and its entry in the manifest. All ranks get the whole."""
     recipe, weights, curvature = plan.recipe, dict(source), {name: g.to(device) for name, g in curvature.items()}
@@ -90,15 +95,25 @@ def solve_layer(
         name: weight if weight.dtype == source[name].dtype else weight.to(source[name].dtype)
         for name, weight in weights.items()
     }
-    dense = [(module, site_inputs) for site, site_inputs in inputs.items() for module in site.readers]
-    rounded = []
-    for module, site_inputs in dense[ranks.share(len(dense))]:
-        weight = weights[f"{module}.weight"].to(device, torch.float32)[None]
-        packed, errors = round_weight(weight, site_inputs, feedback(module), grid(module), recipe)
-        rounded.append((module, packed[0], round(errors.item(), 4)))
-    for module, packed, error in itertools.chain(*ranks.gather(rounded)):
-        solved[f"{module}.weight"] = packed
-        report.setdefault("dense_error", {})[module] = error
+
+    def round_dense(modules: Mapping[str, Inputs]) -> None:
+        rounded = []
+        for module, module_inputs in list(modules.items())[ranks.share(len(modules))]:
+            weight = weights[f"{module}.weight"].to(device, torch.float32)[None]
+            packed, errors = round_weight(weight, module_inputs, feedback(module), grid(module), recipe)
+            rounded.append((module, packed[0], round(errors.item(), 4)))
+        for module, packed, error in itertools.chain(*ranks.gather(rounded)):
+            solved[f"{module}.weight"] = packed
+            report.setdefault("dense_error", {})[module] = error
+
+    dense, exact = {module: each for site, each in inputs.items() for module in site.readers}, dict(solved)
+    writers = {module: dense.pop(module) for module in list(dense) if replay and module.endswith(STREAM_WRITERS)}
+    round_dense(dense)
+    for module, drift in replay.drifts(exact, solved, list(writers)).items() if replay and dense and writers else ():
+        weight = weights[f"{module}.weight"].to(device, torch.float32)
+        change = ridge_change(weight, drift.hessian, weight @ drift.cross, drift.tokens, _DRIFT_SHRINKAGE)
+        weights[f"{module}.weight"] = weight + change
+    round_dense(writers)
     if experts:
         solved[architecture.gate_up], solved[architecture.down], report["experts"] = experts.solve(
             expert_scales, feedback(architecture.experts)

@@ -28,9 +28,11 @@ dense-8: {recipe: per-expert-gptq, changes: {dense_bits: 8}}
 dense-16: {recipe: per-expert-gptq, changes: {dense_bits: 16}}
 bundled-data: {recipe: per-expert-gptq, data: [bundled]}
 default-flags: {recipe: per-expert-awq, data: [bundled], changes: {dense_bits: 16}}
-mixed-data: {recipe: per-expert-gptq, data: [protocol, bundled]}
 quantized-routers: {of: per-expert-gptq, router_bits: 4}  # `of` scores another run's output, which must come first
-max-quality-without-refit: {recipe: max-quality, changes: {stages: {refit: null}}}
+awq-refit-writers: {recipe: per-expert-awq, changes: {stages: {gptq: {refit_writers: true}}}}
+max-quality-without-refits:
+  recipe: max-quality
+  changes: {stages: {refit: null, gptq: {refit_writers: false, damping: 0.05, shrinkage: 4}}}
 
 # Only the first three layers are quantized.
 auto-round-3-layers: {peer: auto-round, layers: 3}
@@ -46,6 +48,8 @@ plain-reap-bundled: {recipe: per-expert-gptq, data: [bundled], changes: {stages:
 # A size budget. The recipe's dense bits go back to their default, which leaves them to the budget.
 size-700: {recipe: per-expert-awq, changes: {dense_bits: 16}, flags: [--target-size, 700MB]}
 size-772: {recipe: per-expert-awq, changes: {dense_bits: 16}, flags: [--target-size, 772MB]}
-size-810: {recipe: per-expert-awq, changes: {dense_bits: 16}, flags: [--target-size, 810MB]}
-size-872: {recipe: per-expert-awq, changes: {dense_bits: 16}, flags: [--target-size, 872MB]}
+size-872:
+  recipe: per-expert-awq
+  changes: {dense_bits: 16, stages: {gptq: {refit_writers: true}}}
+  flags: [--target-size, 872MB]
 size-1100: {recipe: per-expert-awq, changes: {dense_bits: 16}, flags: [--target-size, 1100MB]}

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from moequant.pipeline import quantize
     from moequant.runtime.loader import load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["MoequantError", "evaluate", "inspect", "load", "quantize", "verify"]
 
 # Resolved on first use, so that `moequant --help` does not wait for torch.

@@ -12,7 +12,7 @@ stages:
     tokens_per_channel: 32
     damping: 0.03
   refit:
-    shrinkage: 80
+    shrinkage: 200
   awq:
     activation_exponent: 0.25
     activation_steps: 2

@@ -22,4 +22,3 @@ stages:
     damping: 0.05
     shrinkage: 4
     weigh_tokens: true
-    refit_writers: true

@@ -79,7 +79,7 @@ def command(name, source, args):
         return [args.peer_python, Path(__file__).with_name("run_peer.py"), run["peer"], model, calibration, output]
     recipe = merged(load_recipe(run["recipe"]).as_dict() | {"dense_bits": 4}, run.get("changes", {}))
     (args.work / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
-    sources = [calibration if each == "protocol" else each for each in run.get("data", ["protocol"])]
+    sources = run.get("data", [calibration])
     flags = [word for each in sources if recipe["stages"] for word in ("--data", each)] + run.get("flags", [])
     flags += ["-o", output, "--recipe", f"{output}.yaml"]
     return [sys.executable, "-m", "moequant", "quantize", args.model, *flags]

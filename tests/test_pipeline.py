@@ -284,7 +284,7 @@ def test_no_layer_outlives_its_turn(source, tmp_path, monkeypatch):
         run(source(num_hidden_layers=4), tmp_path / "w4", dense_bits=4)
     finally:
         gc.enable()
-    assert len(most) == 7 * 4  # up, down, the solve, its two replays, and both models in the check
+    assert len(most) == 5 * 4  # up, down, the solve, and both models in the check
     assert max(most) <= 1  # the weights that the layer is being built from
 
 

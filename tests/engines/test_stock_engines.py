@@ -1,6 +1,6 @@
 """Outputs give the right logits in stock vLLM and stock transformers, in an environment without moequant.
 
-Set MOEQUANT_ALL_ENGINE_CASES=1 to run every family in every setting, which takes about seven minutes of one core.
+Set MOEQUANT_ALL_ENGINE_CASES=1 to run every family in every setting.
 With MOEQUANT_DATA set, the checkpoints cut down from real configs are run too.
 """
 

@@ -87,9 +87,11 @@ def test_the_eval_page_joins_fidelity_experts_and_speed(eval_page):
     ("content", "cause"), [({"rows": []}, "was not written by"), (bench_result("x", "y"), "times none of these")]
 )
 def test_a_wrong_bench_file_is_refused_before_the_models_are_opened(run_cli, tmp_path, content, cause):
+    (tmp_path / "weightless").mkdir()
+    (tmp_path / "weightless" / "config.json").write_text("{}")
     (tmp_path / "bench.json").write_text(json.dumps(content))
     flags = "--bench", tmp_path / "bench.json", "--html", tmp_path / "page.html"
-    ran = run_cli("eval", tmp_path / "absent", tmp_path / "absent-too", *flags)
+    ran = run_cli("eval", tmp_path / "weightless", tmp_path / "absent-too", *flags)
     assert ran.returncode == 1 and cause in ran.stderr
 
 

@@ -14,6 +14,8 @@ from moequant.recipe import Recipe
 
 # Past these, a search of 32 reaches gained 1%. At 8 bits clipping never pays.
 REACHES = {4: (0.96, 1.01, 1.06, 1.11, 1.17, 1.24), 8: (1.0, 0.99)}
+# Without data nothing tells which peaks matter, and clipping them costs more than the finer steps gain.
+_BLIND_REACHES = (0.94, 0.97, 1.0)
 _MEASURED_ROWS = 64
 
 
@@ -75,7 +77,8 @@ def round_weight(
         if recipe.scales == "absmax":
             scales = absmax_scales(rows, grid)
         else:
-            scales = search_scales(rows, importance, grid, REACHES[grid.bits])
+            reaches = _BLIND_REACHES if importance is None and grid.bits == 4 else REACHES[grid.bits]
+            scales = search_scales(rows, importance, grid, reaches)
         if inputs.factor:
             return round_with_feedback(rows, scales, inputs.factor, grid), scales
         return round_to_nearest(rows, scales, grid), scales

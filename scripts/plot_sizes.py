@@ -11,7 +11,7 @@ from statistics import geometric_mean
 import matplotlib.pyplot as plt
 from matplotlib.ticker import NullFormatter
 
-FIXED = ("rtn", "per-expert-gptq", "per-expert-awq", "max-quality", "dense-16")
+FIXED = ("rtn", "per-expert-gptq", "per-expert-awq", "max-quality", "group-32", "dense-16")
 PEERS = ("llm-compressor", "llm-compressor-strongest", "auto-round-light")
 
 
@@ -30,7 +30,8 @@ def main():
         points = [point(runs[name]) for name in names]
         axes.plot(*zip(*points, strict=True), marker, label=label)
         for name, place in zip(names, points, strict=True):
-            axes.annotate(name, place, xytext=(6, 0), textcoords="offset points", va="center")
+            offset = (-30, -11) if name == "max-quality" else (6, 0)  # its neighbour is close on the right
+            axes.annotate(name, place, xytext=offset, textcoords="offset points", va="center")
     ticks = [0.05, 0.1, 0.2, 0.3]
     axes.set(xlabel="Weights, MB", ylabel="KL from the source, nats", yscale="log", yticks=ticks, yticklabels=ticks)
     axes.yaxis.set_minor_formatter(NullFormatter())

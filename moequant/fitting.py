@@ -39,9 +39,11 @@ def fit_to_budget(job: Job, folder: OutputFolder, progress: Progress) -> Job:
 
 
 def require_within_budget(job: Job, folder: OutputFolder) -> None:
+    if not job.plan.budget:
+        return
     files = [path for path in folder.path.rglob("*") if path.is_file() and folder.work not in path.parents]
     size = sum(path.stat().st_size for path in (*files, folder.staged_config))
-    if job.plan.budget and size > job.plan.budget.size:
+    if size > job.plan.budget.size:
         raise MoequantError(
             f"{folder.path} came to {size:,} bytes, over the {job.plan.budget.size:,} of --target-size, and is left "
             "without its config; delete it, and ask for a little less"

@@ -86,6 +86,12 @@ class StoredModel:
         assert isinstance(weight, Tensor)
         return weight
 
+    def source_head(self) -> Tensor:
+        """The untied output head of a model that is to be quantized."""
+        head = self.outer(skip=("model.embed_tokens.weight",))["lm_head.weight"]
+        assert isinstance(head, Tensor)
+        return head
+
     def source_layer(self, index: int) -> dict[str, Tensor]:
         """A layer that is to be quantized, whose weights must be plain and finite."""
         weights = {}

@@ -15,7 +15,7 @@ from moequant.packing import PackedWeight
 from moequant.ranks import Ranks
 from moequant.recipe import Recipe
 from moequant.solver.folds import search_scales
-from moequant.solver.rounding import Inputs, round_weight
+from moequant.solver.rounding import Inputs, join_over_ranks, round_weight
 
 _BORROWED_TOKENS = 256  # each expert's Hessian gets its layer's, weighted as this many tokens
 _SAFE_PEAK = 65504 / 8  # no scale may raise a neuron's activations past this, or fp16 serving could overflow
@@ -65,14 +65,8 @@ class ExpertSolver:
                 if input_scales is not None:
                     gate_up, gate_up_inputs = gate_up.mul_(input_scales), gate_up_inputs.scaled(input_scales)
                 gate_ups.append(self._round("gate_up", gate_up, gate_up_inputs, None))
-        return self._joined(gate_ups), self._joined(downs), self._joined_report() | self._routing_report()
-
-    def _joined(self, parts: list[PackedWeight]) -> PackedWeight:
-        """The experts of all ranks. `parts` is emptied, so that only one stack at a time is held twice."""
-        words = self._ranks.concat([part.words for part in parts])
-        scales = self._ranks.concat([part.scales for part in parts])
-        parts.clear()
-        return PackedWeight(words, scales, self._grid.bits)
+        all_gate_up, all_down = (join_over_ranks(parts, self._grid.bits, self._ranks) for parts in (gate_ups, downs))
+        return all_gate_up, all_down, self._joined_report() | self._routing_report()
 
     def _joined_report(self) -> dict[str, Any]:
         joined, *others = self._ranks.gather(self._report)

@@ -1,7 +1,6 @@
 """Rounding the output head, which only a size budget asks for."""
 
 import torch
-from torch import Tensor
 
 from moequant.algorithms.gram import Gram
 from moequant.algorithms.grid import Grid
@@ -9,9 +8,9 @@ from moequant.calibration.stream import CalibrationStream
 from moequant.devices import solver_elements
 from moequant.models.stored import StoredModel
 from moequant.packing import PackedWeight
-from moequant.plan import HEAD, Plan
+from moequant.plan import Plan
 from moequant.ranks import Ranks
-from moequant.solver.rounding import Inputs, round_weight
+from moequant.solver.rounding import Inputs, join_over_ranks, round_weight
 
 
 @torch.no_grad()
@@ -27,12 +26,10 @@ def solve_head(
             gram.add(0, rows)
         ranks.sum_(*gram.sums)
         inputs = Inputs.of(gram.mean(), int(gram.sums[1]), hidden_size, plan.recipe)
-    head = model.outer(skip=("model.embed_tokens.weight",))[f"{HEAD}.weight"]
-    assert isinstance(head, Tensor)
+    head = model.source_head()
     grid = Grid(plan.head.bits, plan.head.group_size, model.checkpoint.dtype)
     parts = [
         round_weight(rows.to(device, torch.float32)[None], inputs, None, grid, plan.recipe)[0][0]
         for rows in head[ranks.share(len(head))].split(solver_elements(device) // hidden_size)
     ]
-    words, scales = ranks.concat([part.words for part in parts]), ranks.concat([part.scales for part in parts])
-    return PackedWeight(words, scales, grid.bits)
+    return join_over_ranks(parts, grid.bits, ranks)

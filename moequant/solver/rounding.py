@@ -10,6 +10,7 @@ from moequant.algorithms.gptq import round_with_feedback
 from moequant.algorithms.grid import Grid, absmax_scales, expand, round_to_nearest, search_scales
 from moequant.algorithms.two_sided import RowFeedback
 from moequant.packing import PackedWeight
+from moequant.ranks import Ranks
 from moequant.recipe import Recipe
 
 # Past these, a search of 32 reaches gained 1%. At 8 bits clipping never pays.
@@ -88,3 +89,10 @@ def round_weight(
     lost = inputs.energy(expand(codes[sample], scales[sample]) - weight[sample])
     error = (lost / inputs.energy(weight[sample]).clamp(min=1e-30)).sqrt()
     return PackedWeight.from_codes(codes, scales.to(grid.scale_dtype), grid.bits).to("cpu"), error
+
+
+def join_over_ranks(parts: list[PackedWeight], bits: int, ranks: Ranks) -> PackedWeight:
+    """The parts of all ranks, along the first axis. `parts` is emptied, so that it is not held twice for long."""
+    words, scales = ranks.concat([part.words for part in parts]), ranks.concat([part.scales for part in parts])
+    parts.clear()
+    return PackedWeight(words, scales, bits)

@@ -59,9 +59,7 @@ def measure_losses(sweep: Sweep, schemes: Mapping[str, Sequence[Scheme]], stages
 
     final = sweep.up()
     if HEAD in schemes:
-        head = sweep.model.stored.outer(skip=("model.embed_tokens.weight",))[f"{HEAD}.weight"]
-        assert isinstance(head, Tensor)
-        head = head.to(sweep.model.device, sweep.model.dtype)
+        head = sweep.model.stored.source_head().to(sweep.model.device, sweep.model.dtype)
         total, inputs = _head_loss(sweep, final, head, schemes[HEAD][0])
         record(HEAD, [head], total, _share_left(inputs) if stages.gptq else 1.0)
         del head

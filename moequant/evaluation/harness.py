@@ -6,13 +6,18 @@ lm-eval looks for no plugins, so `python -m moequant.evaluation.harness` is its 
 import warnings
 from typing import Any
 
+import torch
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils_hf import stop_sequences_criteria
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 import moequant
 from moequant.checkpoint.reader import Checkpoint
 from moequant.errors import MoequantError
+from moequant.evaluation.greedy import answer_greedily, is_plainly_greedy
 from moequant.evaluation.shared_prefix import score_continuations
 
 # HFLM ignores these in silence once it is handed a model.
@@ -21,7 +26,7 @@ _LOADING_OPTIONS = {"dtype", "revision", "subfolder", "peft", "delta", "gguf_fil
 
 @register_model("moequant")
 class SharedPrefixLM(HFLM):
-    """lm-eval's `hf` model, which tokenizes and generates as ever, with faster log-likelihoods."""
+    """lm-eval's `hf` model, which tokenizes as ever, with faster log-likelihoods and greedy answers."""
 
     def __init__(self, pretrained: Any, device: str | None = None, **options: Any) -> None:
         """`pretrained` is a transformers model, or the name of a checkpoint, whose weights then stay packed."""
@@ -49,6 +54,22 @@ class SharedPrefixLM(HFLM):
             if (texts := requests[number][0]) is not None:
                 self.cache_hook.add_partial("loglikelihood", texts, answer)
         return [answers[number] for number in range(len(pairs))]
+
+    def _model_generate(
+        self, context: Tensor, max_length: int, stop: list[str], attention_mask: Tensor, **options: Any
+    ) -> Any:
+        """context [rows, length], padded on the left, with the answers appended."""
+        if self.mixed_precision_dtype or not is_plainly_greedy(self.model, options):
+            return super()._model_generate(context, max_length, stop, attention_mask=attention_mask, **options)
+        stops = [stop_sequences_criteria(self.tokenizer, stop, 0, 1) for _ in context]
+        answers = answer_greedily(
+            self.model,
+            [ids[mask.bool()] for ids, mask in zip(context, attention_mask, strict=True)],
+            max_length - context.shape[1],
+            lambda row, answer: bool(stops[row](torch.tensor([answer]), None)),
+        )
+        padded = pad_sequence([context.new_tensor(each) for each in answers], True, self.tokenizer.pad_token_id)
+        return torch.cat([context, padded], 1)
 
 
 if __name__ == "__main__":

@@ -45,12 +45,12 @@ def _final_logits(model: Any, scored: dict[Tokens, int]) -> Iterator[tuple[Token
     """Each row, with the logits of its last `scored[row]` positions."""
     most_tokens = 2 * batch_tokens(model.device)
     call_cost = most_tokens // 32  # in tokens: every call reads all the experts, however little it is given
-    rotary_limit = _rotary_limit(model.config)
+    limit = rotary_limit(model.config)
     for row in scored:
-        if len(row) > rotary_limit:
+        if len(row) > limit:
             yield row, _run(model, [row], [scored[row]], None)[0]
 
-    rows = sorted((row for row in scored if len(row) <= rotary_limit), key=lambda row: row[: -scored[row]])
+    rows = sorted((row for row in scored if len(row) <= limit), key=lambda row: row[: -scored[row]])
     unscored = [row[: -scored[row]] for row in rows]
     common = [_common_length(*neighbours) for neighbours in pairwise(unscored)]
     groups: dict[Tokens, list[Tokens]] = defaultdict(list)
@@ -72,7 +72,7 @@ def _final_logits(model: Any, scored: dict[Tokens, int]) -> Iterator[tuple[Token
             yield from zip(batch, logits, strict=True)
 
 
-def _rotary_limit(config: Any) -> float:
+def rotary_limit(config: Any) -> float:
     """LongRoPE changes all its frequencies once a call reaches past this position, so longer rows must run alone."""
     rotary = getattr(config, "rope_parameters", None) or {}
     return rotary["original_max_position_embeddings"] if rotary.get("rope_type") == "longrope" else math.inf

@@ -8,13 +8,13 @@ texts/{chat_selfinstruct.jsonl,zh_xquad.txt,de_xquad.txt}. Each part replaces on
 """
 
 import argparse
-import json
 from pathlib import Path
 
 import torch
 
 from moequant.evaluation.latency_machine import describe_machine
 from scripts.cache_checks import hit_rates, offloading
+from scripts.timed import keep_result
 
 
 def main():
@@ -31,9 +31,7 @@ def main():
         result = hit_rates.measure(args.checkpoint, Path(args.other), args.trace)
     else:
         result = describe_machine(torch.device("cpu")) | offloading.measure(args.checkpoint, args.other, args.rounds)
-    if args.json:
-        earlier = json.loads(args.json.read_text()) if args.json.exists() else {}
-        args.json.write_text(json.dumps(earlier | {args.part: result}, indent=2) + "\n")
+    keep_result(args.json, args.part, result)
 
 
 if __name__ == "__main__":

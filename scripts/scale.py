@@ -15,7 +15,7 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from scripts.random_model import write_random_model
-from scripts.timed import timed
+from scripts.timed import keep_result, timed
 
 _NARROW = {"vocab_size": 4096, "hidden_size": 256, "moe_intermediate_size": 128, "head_dim": 64}
 _NARROW |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 24, "num_experts": 32}
@@ -52,11 +52,7 @@ def main():
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     for name in args.cases or CASES:
-        result = {name: run_case(name, args)}
-        print(result, flush=True)
-        if args.json:
-            earlier = json.loads(args.json.read_text()) if args.json.exists() else {}
-            args.json.write_text(json.dumps(earlier | result, indent=2) + "\n")
+        keep_result(args.json, name, run_case(name, args))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""The cost of a whole process."""
+"""The cost of a whole process, and keeping it."""
 
+import json
 import os
 import subprocess
 import sys
@@ -21,4 +22,13 @@ def timed(arguments, log):
     if ended.returncode:
         sys.exit(f"the run failed; see {log}")
     seconds, kibibytes = map(float, ended.stdout.split())
-    return {"cpu_seconds": round(seconds), "peak_gib": round(kibibytes / 2**20, 2)}
+    return {"cpu_seconds": round(seconds, 1), "peak_gib": round(kibibytes / 2**20, 2)}
+
+
+def keep_result(file, name, result):
+    """Put it in the JSON file beside the results of other names, or with no file print it."""
+    if file:
+        earlier = json.loads(file.read_text()) if file.exists() else {}
+        file.write_text(json.dumps(earlier | {name: result}, indent=2) + "\n")
+    else:
+        print(json.dumps({name: result}), flush=True)

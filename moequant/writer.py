@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from moequant.checkpoint.card import model_card
-from moequant.checkpoint.manifest import MANIFEST, file_sha256
+from moequant.checkpoint.manifest import MANIFEST, file_hashes
 from moequant.checkpoint.output import OutputFolder
 from moequant.checkpoint.reader import Weight
 from moequant.checkpoint.schemes import Scheme, Targets
@@ -61,7 +61,7 @@ class Writer:
         folder = self._folder
         hashed = self._shards + [name for name in self._side_files if not name.endswith(".md")]
         size = sum((folder.path / name).stat().st_size for name in self._shards)
-        manifest = manifest | {"size": size, "sha256": {name: file_sha256(folder.path / name) for name in hashed}}
+        manifest = manifest | {"size": size, "sha256": file_hashes(folder.path, hashed)}
         folder.write_json(folder.path / MANIFEST, manifest, indent=None)
         folder.write_text(folder.path / "README.md", model_card(manifest, folder.path, self._model.checkpoint.folder))
         return manifest

@@ -1,6 +1,8 @@
 """The manifest: how a checkpoint was made, and what it holds. docs/format.md describes its keys."""
 
 import hashlib
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from moequant.errors import MoequantError
 
 MANIFEST = "moequant.json"
 FORMAT_VERSION = 1
+_HASHING_THREADS = 8
 _SCHEME = ({"bits": POSITIVE, "group_size": POSITIVE}, None)
 _EXPERTS = {"error": {str: [float]}, "tokens?": [COUNT], "starved?": [COUNT]}
 # The keys that are read back. Those marked ? came after the first release, or only with some options.
@@ -34,7 +37,13 @@ def library_versions() -> dict[str, str]:
     return {"moequant": __version__, **{name: version(name) for name in ("torch", "transformers", "safetensors")}}
 
 
-def file_sha256(path: Path) -> str:
+def file_hashes(folder: Path, names: Collection[str]) -> dict[str, str]:
+    """Several files at once: one thread would take minutes for a large model."""
+    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+        return dict(zip(names, pool.map(_sha256, (folder / name for name in names)), strict=True))
+
+
+def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

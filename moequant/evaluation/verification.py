@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from moequant.checkpoint.manifest import MANIFEST, file_sha256, read_manifest
+from moequant.checkpoint.manifest import MANIFEST, file_hashes, read_manifest
 from moequant.checkpoint.reader import Checkpoint
 from moequant.devices import choose_device
 from moequant.errors import MoequantError
@@ -62,9 +62,7 @@ def verify_checkpoint(
     _check_config(candidate, expected)
     _check_accounting(candidate, expected if changes.dropped else original)
     packed = _count_packed_experts(candidate) if output.is_quantized else 0
-    for file, digest in manifest.get("sha256", {}).items():
-        if not (path := output.folder / file).is_file() or file_sha256(path) != digest:
-            raise MoequantError(f"{path} has changed since it was written")
+    _check_hashes(output.folder, manifest.get("sha256", {}))
     _check_tokenizer(candidate, original, trust_remote_code)
     probe = run_probe(original, candidate, changes, device, trust_remote_code, progress)
     return Verification(len(original.checkpoint.tensors.entries), packed, len(manifest.get("sha256", {})), probe)
@@ -118,6 +116,12 @@ def _count_packed_experts(candidate: StoredModel) -> int:
             f"such as {unpacked[0]}"
         )
     return len(modules)
+
+
+def _check_hashes(folder: Path, expected: dict[str, str]) -> None:
+    found = file_hashes(folder, [name for name in expected if (folder / name).is_file()])
+    for name in (name for name in expected if found.get(name) != expected[name]):
+        raise MoequantError(f"{folder / name} has changed since it was written")
 
 
 def _check_tokenizer(candidate: StoredModel, original: StoredModel, trust_remote_code: bool) -> None:

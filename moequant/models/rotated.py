@@ -71,10 +71,12 @@ class Rotated(StoredModel):
     def outer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
         if not self._rotation:
             return self._inner.outer(skip)
-        weights = _tensors(self._inner.outer())
+        skip = set(skip)
+        is_head_copied = self._inner.is_tied and _HEAD not in skip
+        weights = _tensors(self._inner.outer(skip - {_FINAL_NORM} - ({_EMBEDDING} if is_head_copied else set())))
         gain = self._take_gain(weights, _FINAL_NORM)
         if _HEAD not in skip:
-            weights[_HEAD] = weights[_EMBEDDING].clone() if self._inner.is_tied else weights[_HEAD]
+            weights[_HEAD] = weights[_EMBEDDING].clone() if is_head_copied else weights[_HEAD]
             self._rotate(self._rotation, weights[_HEAD], gain)
         if _EMBEDDING not in skip:
             self._rotate(self._rotation, weights[_EMBEDDING])

@@ -14,6 +14,8 @@ from moequant.devices import batch_tokens, compute_dtype, limit_kernel_caches
 from moequant.models.assemble import fill, fill_buffers, route_in_fp32
 from moequant.models.stored import StoredModel
 
+_EMBEDDING = "model.embed_tokens.weight"
+
 
 def batches(hidden: Tensor, device: torch.device) -> Iterator[slice]:
     """Slices of the rows of hidden [rows, length, H], each a good size for one call."""
@@ -60,11 +62,15 @@ class StreamedModel:
 
     def embed(self, ids: Tensor, hidden: Tensor | None = None) -> Tensor:
         """ids [rows, length] to the first layer's input [rows, length, H], in `hidden` or else in host memory."""
-        self._load_outer(skip=("lm_head.weight",))
+        weights, stored = self._outer(skip=("lm_head.weight",)), self.stored.checkpoint.dtype
+        # Only the rows that are looked up are widened: the whole table can outweigh a layer.
+        fill(self._shell, {_EMBEDDING: weights.pop(_EMBEDDING)}, stored, stored, self.device)
+        fill(self._shell, weights, stored, self.dtype, self.device)
         if hidden is None:
             hidden = torch.empty(*ids.shape, self.architecture.hidden_size, dtype=self.dtype)
-        for rows in batches(hidden, self.device):
-            hidden[rows] = self._enter(ids[rows])
+        with self._shell.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.to(self.dtype)):
+            for rows in batches(hidden, self.device):
+                hidden[rows] = self._enter(ids[rows])
         self.release_outer()
         return hidden
 
@@ -80,7 +86,7 @@ class StreamedModel:
     def logits(self, hidden: Tensor) -> Tensor:
         """The last layer's output [rows, length, H] to logits. The head stays loaded until `release_outer`."""
         if self._shell.lm_head.weight.is_meta:
-            self._load_outer(skip=() if self.stored.is_tied else ("model.embed_tokens.weight",))
+            self._load_outer(skip=() if self.stored.is_tied else (_EMBEDDING,))
         self._final = hidden.to(self.device)
         logits: Tensor = self._shell(inputs_embeds=self._final.detach(), use_cache=False).logits
         self._final = torch.empty(0)
@@ -104,10 +110,12 @@ class StreamedModel:
         for module in (self._shell.get_input_embeddings(), self._shell.lm_head):
             module.weight = nn.Parameter(module.weight.to("meta"), requires_grad=False)
 
-    def _load_outer(self, skip: tuple[str, ...]) -> None:
+    def _outer(self, skip: tuple[str, ...]) -> dict[str, Weight]:
         stored = self.stored.checkpoint.dtype
-        weights = {name: w.to(stored) if isinstance(w, Tensor) else w for name, w in self.stored.outer(skip).items()}
-        fill(self._shell, weights, stored, self.dtype, self.device)
+        return {name: w.to(stored) if isinstance(w, Tensor) else w for name, w in self.stored.outer(skip).items()}
+
+    def _load_outer(self, skip: tuple[str, ...]) -> None:
+        fill(self._shell, self._outer(skip), self.stored.checkpoint.dtype, self.dtype, self.device)
         if self.stored.is_tied and "lm_head.weight" not in skip:
             self._shell.lm_head.weight = self._shell.get_input_embeddings().weight
 
@@ -118,7 +126,7 @@ class StreamedModel:
     def _layer_arguments(self, index: int, length: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if (index, length) not in self._arguments:
             if self._shell.model.norm.weight.is_meta:
-                self._load_outer(skip=("lm_head.weight", "model.embed_tokens.weight"))
+                self._load_outer(skip=("lm_head.weight", _EMBEDDING))
             row = torch.zeros(1, length, self.architecture.hidden_size, dtype=self.dtype, device=self.device)
             with torch.no_grad():
                 self._shell.model(inputs_embeds=row, use_cache=False)

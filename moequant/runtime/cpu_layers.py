@@ -1,4 +1,4 @@
-"""Leaner norms and attention for a processor, where a decoding step spends a third of its time between products."""
+"""Leaner modules for a processor, where a decoding step spends a third of its time between products."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
+from moequant.devices import compute_dtype
 from moequant.kernels import cpu_attention
 from moequant.models.attention import use_grouped_decoding
 from moequant.runtime.specialize import specialize
@@ -19,6 +21,8 @@ _SCORE_OPTIONS = ("softcap", "position_bias", "s_aux")  # ways in which a family
 _PLAIN_FAMILIES = ("Mixtral", "GraniteMoe", "Qwen2Moe", "Qwen3Moe")
 _PLAIN_ATTENTION = {f"{family}Attention" for family in (*_PLAIN_FAMILIES, "Phimoe")}
 _PLAIN_NORMS = {f"{family}RMSNorm" for family in (*_PLAIN_FAMILIES, "Olmoe", "DeepseekV2", "DeepseekV3", "Glm4Moe")}
+_NARROW_TOKENS = 8  # up to here, widening a weight costs more than it saves
+_TILE_WEIGHTS, _TILE_ROWS = 1 << 20, 256  # widened at once: few enough for the cache, and enough for the product
 _ZERO = torch.zeros((), device="cpu")
 
 
@@ -36,6 +40,31 @@ def streamline(model: Any) -> None:
         elif type(module).__name__ in _PLAIN_ATTENTION and model.config._attn_implementation == _ATTENTION:
             module.attend = AttentionInterface()[_ATTENTION]
             specialize(module, LeanAttention)
+        elif type(module) is nn.Linear and compute_dtype(module.weight.dtype, model.device) != module.weight.dtype:
+            specialize(module, WidenedLinear)
+
+
+class WidenedLinear(nn.Module):
+    """For 16-bit weights on a processor that has no instructions for them. torch emulates those, at a quarter of
+    FP32's speed, and takes seconds for a head that is given a slice of its input."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        weight, tokens = self.weight, hidden.reshape(-1, hidden.shape[-1])
+        if len(tokens) == 1 and self.bias is None:
+            out = torch.mv(weight, tokens[0])
+        elif len(tokens) <= _NARROW_TOKENS:
+            out = linear(tokens, weight, self.bias)
+        else:
+            wide, out = tokens.float(), tokens.new_empty(len(tokens), len(weight))
+            step = max(_TILE_ROWS, _TILE_WEIGHTS // weight.shape[1])
+            for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+                out[:, rows] = linear(
+                    wide, weight[rows].float(), None if self.bias is None else self.bias[rows].float()
+                )
+        return out.view(*hidden.shape[:-1], len(weight))
 
 
 class LeanNorm(nn.Module):

@@ -1,0 +1,29 @@
+import pytest
+import torch
+from torch import nn
+
+import moequant
+from moequant.runtime import cpu_layers
+from moequant.runtime.cpu_layers import WidenedLinear
+from moequant.runtime.specialize import specialize
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1), (0, 1), (5, 1), (3, 7)])
+def test_a_widened_linear_is_the_fp32_product_rounded_once(monkeypatch, dtype, bias, shape):
+    monkeypatch.setattr(cpu_layers, "_TILE_WEIGHTS", 1)  # two whole tiles and a ragged one
+    torch.manual_seed(0)
+    module = nn.Linear(96, 600, bias, dtype=dtype).requires_grad_(False)
+    hidden = torch.randn(shape[0], shape[1] + 2, 96).to(dtype)[:, 2:]  # a slice, as the head gets in `generate`
+    expected = hidden.double() @ module.weight.double().T + (module.bias.double() if bias else 0)
+    specialize(module, WidenedLinear)
+    torch.testing.assert_close(module(hidden), expected.to(dtype))
+
+
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_plain_matrices_are_widened_only_without_bf16_instructions(quantized, monkeypatch, has_instructions):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_instructions)
+    model = moequant.load(quantized(), "cpu")
+    for module in (model.lm_head, model.model.layers[0].self_attn.q_proj):
+        assert isinstance(module, WidenedLinear) != has_instructions

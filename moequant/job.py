@@ -20,9 +20,11 @@ from moequant.models.pruned import Pruned
 from moequant.models.rotated import Rotated, channels_by_gain, residual_obstacle, values_obstacle
 from moequant.models.stored import StoredModel
 from moequant.models.written import as_written
+from moequant.options import listed
 from moequant.plan import Plan
 from moequant.progress import Progress
 from moequant.ranks import ALONE, Ranks
+from moequant.sizes import counted
 
 _HELD_BACK_ROWS = 2
 
@@ -46,7 +48,7 @@ class Job:
         architecture, plan = self.model.architecture, self.plan
         tokens = f" on {self.ids.numel():,} tokens" if self.data else ""
         place = f"{self.ranks.count} {self.device.type} ranks" if self.ranks.count > 1 else self.device
-        shape = f"{len(architecture.moe_layers)} layers of {architecture.num_experts} experts"
+        shape = f"{counted(len(architecture.moe_layers), 'layer')} of {architecture.num_experts} experts"
         lines = [f"{shape}; {self.recipe_name}{tokens}, on {place}."]
         if plan.dropped:
             reason = " Nothing less fits --target-size." if plan.budget and not plan.budget.fixed_pruning else ""
@@ -130,7 +132,7 @@ def prepare_job(
     ranks: Ranks = ALONE,
 ) -> Job:
     chosen = ranks.take_device(device)
-    sources = [str(each) for each in ([data] if isinstance(data, str | Path) else data or ())]
+    sources = listed(data)
     ranks.from_first(lambda: _check_sources(sources, plan))  # before the weights are downloaded
     plan = replace(plan, source_names=ranks.from_first(lambda: tuple(map(_public_name, sources))))
     if plan.budget and not is_at_hand(source.checkpoint.name):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from moequant.calibration.windows import window_length
 from moequant.checkpoint.auto_formats import AutoFormat, Awq, Gptq
 from moequant.checkpoint.formats import FORMAT, FORMATS, Format, Scheme
 from moequant.errors import MoequantError
@@ -13,7 +14,6 @@ from moequant.models.pruned import experts_to_drop
 from moequant.recipe import GROUP_SIZES, Recipe, Refit, Stages
 from moequant.sizes import parse_size
 
-DEFAULT_SEQ_LEN = 512
 HEAD, EXPERTS = "lm_head", "experts"
 _TOKENS_PER_CHANNEL = 8  # for the average expert; below this its Hessian is mostly noise
 _TOKEN_RANGE = (8_192, 1_048_576)  # the default budget stays within this
@@ -91,13 +91,10 @@ def make_plan(
         raise MoequantError(f"--target-size mixes schemes, and --format {format} holds only one; drop either")
     if budget and recipe.expert_bits == 16:
         raise MoequantError("--target-size chooses among 4- and 8-bit experts; drop it, or --expert-bits 16")
-    for flag, value, least in (("--tp", tp, 1), ("--samples", samples, 1), ("--seq-len", seq_len, 2)):
-        if value is not None and value < least:
-            raise MoequantError(f"{flag} must be at least {least}, not {value}")
-    context = getattr(architecture.config, "max_position_embeddings", None) or math.inf
-    seq_len = seq_len or int(min(DEFAULT_SEQ_LEN, context))
-    if seq_len > context:
-        raise MoequantError(f"--seq-len {seq_len} is longer than the model's context of {context}")
+    for flag, value in (("--tp", tp), ("--samples", samples)):
+        if value is not None and value < 1:
+            raise MoequantError(f"{flag} must be at least 1, not {value}")
+    seq_len = window_length(architecture, seq_len)
     samples = samples or math.ceil(token_budget(architecture) / seq_len)
     if samples * seq_len > _TOKEN_LIMIT:
         raise MoequantError(f"{samples} samples of {seq_len} tokens are past the limit of {_TOKEN_LIMIT:,} tokens")

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from moequant.errors import MoequantError, nearest
+from moequant.options import flag
 
 DEFAULT_RECIPE = "per-expert-awq"
 RECIPE_FORMAT = 1
@@ -114,7 +115,7 @@ class Recipe:
         given = {name: value for name, value in settings.items() if value is not None}
         recipe = dataclasses.replace(
             self,
-            **{name: _checked(fields[name], value, f"--{name.replace('_', '-')}") for name, value in given.items()},
+            **{name: _checked(fields[name], value, flag(name)) for name, value in given.items()},
         )
         if prune is None:
             return recipe

@@ -31,3 +31,7 @@ def format_minimum(size: int) -> str:
     """Rounded up and with no space, so that it can be typed back as a size of at least `size`."""
     step = 10 ** max(0, len(str(size)) - 3)
     return format_size(max(size + -size % step, _DECIMAL_UNITS["kB"])).replace(" ", "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

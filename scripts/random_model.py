@@ -5,8 +5,9 @@ import json
 import torch
 from transformers import AutoModelForCausalLM
 
+from moequant.calibration.windows import DEFAULT_SEQ_LEN
 from moequant.models.architecture import Architecture
-from moequant.plan import DEFAULT_SEQ_LEN, token_budget
+from moequant.plan import token_budget
 
 
 def write_random_model(folder, config, samples=None, device="cpu"):

@@ -15,14 +15,15 @@ LEVELS = [
     {"evaluation", "inspection", "job", "writer"},
     {"budget"},
     {"solver", "runtime", "footprint"},
-    {"calibration", "plan"},
+    {"plan"},
+    {"calibration"},
     {"models"},
     {"checkpoint"},
     {"kernels"},
     {"algorithms"},
     {"ranks"},
     {"packing", "recipe", "devices", "overlap", "progress", "sizes", "json_lines"},
-    {"launch"},
+    {"launch", "options"},
     {"errors"},
 ]
 

@@ -30,7 +30,9 @@ def read_documents(source: str) -> Iterator[Document]:
     """The documents of a text file (one), a JSON Lines file, a JSON array, or a Hub data set NAME[:CONFIG[:SPLIT]]."""
     path = Path(source).expanduser()
     if path.is_dir():
-        raise MoequantError(f"{source} is a folder; give --data a text or JSON Lines file")
+        raise MoequantError(
+            f"{source} is a folder; give --data a text or JSON Lines file, such as `cat *.py > code.txt` makes"
+        )
     if path.exists() and not path.is_file():
         raise MoequantError(f"{source} is a pipe or a device, which cannot be read twice; save it to a file")
     if path.exists():

@@ -15,6 +15,7 @@ from moequant.calibration.chat import chat_ids, encodable
 from moequant.calibration.documents import Document, read_documents
 from moequant.calibration.sampling import self_written
 from moequant.errors import MoequantError
+from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel
 
 BUNDLED, HELD_OUT, SELF = "bundled", "held-out", "self"
@@ -22,7 +23,18 @@ BUNDLED_FILES = {
     BUNDLED: Path(__file__).with_name("corpus.jsonl"),
     HELD_OUT: Path(__file__).with_name("held_out.jsonl"),
 }
+DEFAULT_SEQ_LEN = 512
 _CHARACTERS_PER_TOKEN = 32  # a generous bound, so that a huge text is not tokenized beyond need
+
+
+def window_length(architecture: Architecture, seq_len: int | None, least: int = 2) -> int:
+    """`seq_len` is the option's value."""
+    length = min(DEFAULT_SEQ_LEN, architecture.context) if seq_len is None else seq_len
+    if length < least:
+        raise MoequantError(f"--seq-len must be from {least} up, not {length}")
+    if length > architecture.context:
+        raise MoequantError(f"--seq-len {length} is longer than the model's context of {architecture.context}")
+    return length
 
 
 @dataclass(frozen=True)

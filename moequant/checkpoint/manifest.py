@@ -88,6 +88,10 @@ def is_calibrated(manifest: dict[str, Any]) -> bool:
     return bool({"gptq", "awq"} & manifest["recipe"]["stages"].keys())
 
 
+def error_meaning(manifest: dict[str, Any]) -> str:
+    return "outputs on the calibration tokens" if is_calibrated(manifest) else "weights"
+
+
 def starved_experts(manifest: dict[str, Any]) -> list[tuple[int, int, int]]:
     """(layer, expert, tokens) of each expert that calibration gave too few tokens."""
     return [

@@ -5,6 +5,7 @@ from typer import Argument, Option
 from moequant.cli.options import Device, ExpertCacheSize, HtmlFile, JsonFile, Model, TrustRemoteCode
 from moequant.cli.terminal import TerminalProgress, out, print_table, require_writable, write_json
 from moequant.errors import MoequantError
+from moequant.options import flag
 from moequant.report.latency import CACHE_COLUMNS, bench_page, cache_rows
 from moequant.sizes import format_size
 
@@ -41,7 +42,7 @@ def bench(
     )
     layer_options = _given(tokens=_counts("--tokens", tokens), group_size=group_size)
     for name in model_options if kernel else layer_options:
-        raise MoequantError(f"--{name.replace('_', '-')} {'does not go with' if kernel else 'needs'} --kernel")
+        raise MoequantError(f"{flag(name)} {'does not go with' if kernel else 'needs'} --kernel")
     if kernel and outputs:
         raise MoequantError("--kernel takes one model or config file, and makes its own weights")
     common = _given(rounds=rounds, device=device, progress=TerminalProgress())
@@ -65,11 +66,11 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _counts(flag: str, text: str | None) -> list[int] | None:
+def _counts(option: str, text: str | None) -> list[int] | None:
     if text is None:
         return None
     if not all(each.strip().isdecimal() and int(each) for each in text.split(",")):
-        raise MoequantError(f"{flag} takes positive whole numbers such as 1,4,16, not {text!r}")
+        raise MoequantError(f"{option} takes positive whole numbers such as 1,4,16, not {text!r}")
     return [int(each) for each in text.split(",")]
 
 

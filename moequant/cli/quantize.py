@@ -81,12 +81,13 @@ def quantize(
         progress=TerminalProgress(),
     )
     if not launch.rank:
-        _print_summary(model, result)
+        _print_summary(model, data or [], result)
 
 
-def _print_summary(model: str, result: "Result") -> None:
+def _print_summary(model: str, data: list[str], result: "Result") -> None:
+    from moequant.calibration.windows import BUNDLED, SELF
     from moequant.checkpoint.card import caveat, serve_command
-    from moequant.checkpoint.manifest import is_calibrated, mean_expert_error, starved_experts
+    from moequant.checkpoint.manifest import error_meaning, is_calibrated, mean_expert_error, starved_experts
 
     manifest, output = result.manifest, str(result.path)
     before, after = manifest["source"]["size"], manifest["size"]
@@ -94,8 +95,7 @@ def _print_summary(model: str, result: "Result") -> None:
     out.print(f"  Size     {format_size(before)} to {format_size(after)} ({before / after:.1f} times smaller)")
     print_verification(result.verification)
     if (error := mean_expert_error(manifest)) is not None:
-        measured_on = "outputs on the calibration tokens" if is_calibrated(manifest) else "weights"
-        out.print(f"  Error    {error:.3f}, the mean relative error of the experts' {measured_on}")
+        out.print(f"  Error    {error:.3f}, the mean relative error of the experts' {error_meaning(manifest)}")
     if starved := sorted(starved_experts(manifest), key=lambda each: each[2]):
         worst = ", ".join(
             f"layer {layer} expert {expert} ({n} tokens)" for layer, expert, n in starved[:_STARVED_SHOWN]
@@ -111,5 +111,6 @@ def _print_summary(model: str, result: "Result") -> None:
     if limit := caveat(manifest):
         out.print(f"  Format   {manifest['format']}. {limit}")
     out.print("Next:")
-    out.print(f"  {shlex.join(['moequant', 'eval', model, output])}")
+    own_data = [word for source in data if source not in (BUNDLED, SELF) for word in ("--data", source)]
+    out.print(f"  {shlex.join(['moequant', 'eval', model, output, *own_data])}")
     out.print(f"  {serve_command(output, manifest['tensor_parallel'], manifest['model_type'])}")

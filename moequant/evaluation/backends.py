@@ -93,7 +93,7 @@ class VllmBackend:
             )
 
         needed = max(sum(map(bound, request.args)) for request in requests) + 8  # and special tokens
-        return min(needed, getattr(self._source.architecture.config, "max_position_embeddings", needed))
+        return min(needed, self._source.architecture.context)
 
 
 Backend = TransformersBackend | VllmBackend

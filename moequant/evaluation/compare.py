@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from moequant.calibration.windows import HELD_OUT, WindowReader, Windows
+from moequant.calibration.windows import HELD_OUT, WindowReader, Windows, window_length
 from moequant.checkpoint.manifest import library_versions
 from moequant.checkpoint.reader import Checkpoint
 from moequant.devices import choose_device, compute_dtype
@@ -18,11 +18,13 @@ from moequant.evaluation.backends import choose_backend
 from moequant.evaluation.cache import ResultCache, file_stamps
 from moequant.evaluation.fidelity import measure_fidelity, require_comparable
 from moequant.evaluation.suites import choose_tasks
-from moequant.evaluation.verdict import calibration_overlaps, chance_warnings, exceeded_limits, unsimulated_rounding
+from moequant.evaluation.texts import read_unseen
+from moequant.evaluation.verdict import chance_warnings, exceeded_limits, unsimulated_rounding
 from moequant.models.stored import StoredModel
+from moequant.options import flag, listed
 from moequant.progress import SILENT, Progress
 
-_SAMPLES, _LENGTH = 16, 512
+_SAMPLES = 16
 _SHORTEST = 3  # the first position is left out, and the last has no next token
 
 
@@ -64,8 +66,11 @@ def evaluate(
         )
     elif not find_spec("lm_eval"):
         raise MoequantError("task scores need lm-eval: pip install lm-eval accelerate")
+    if (rows := _SAMPLES if samples is None else samples) < 1:
+        raise MoequantError(f"--samples must be at least 1, not {rows}")
     device = choose_device(device)
-    source, *others = models = _open_models(model, [*_listed(candidates), *map(str, more_candidates)])
+    source, *others = models = _open_models(model, [*listed(candidates), *map(str, more_candidates)])
+    length = window_length(source.architecture, seq_len, _SHORTEST)
     settings: dict[str, Any] = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "dtype": str(compute_dtype(source.checkpoint.dtype, device)).removeprefix("torch."),
@@ -83,8 +88,10 @@ def evaluate(
         engine = choose_backend(backend, source, device, vllm_args, trust_remote_code)
         prepared = prepare_tasks(choices, task_data, progress)
     reader = WindowReader(source, device, trust_remote_code)
-    texts = _read_texts(reader, source, _listed(data or HELD_OUT), samples, seq_len, progress)
-    warnings = [message for each in others for message in calibration_overlaps(each, texts, reader)]
+    read = [
+        read_unseen(reader, name, others, rows, length, progress) for name in dict.fromkeys(listed(data or HELD_OUT))
+    ]
+    texts, warnings = [text for text, _ in read], [message for _, messages in read for message in messages]
     warnings += [message for each in others for message in unsimulated_rounding(each, backend)]
 
     fidelity = _fidelity(source, others, texts, caches("fidelity")[1:], device, progress)
@@ -110,24 +117,16 @@ def evaluate(
     }
 
 
-def _listed(names: str | Path | Sequence[str | Path]) -> list[str]:
-    return [str(names)] if isinstance(names, str | Path) else [str(name) for name in names]
-
-
-def _flag(option: str) -> str:
-    return f"--{option.replace('_', '-')}"
-
-
 def _require_limits(**limits: float | None) -> None:
     for option, value in limits.items():
         if value is not None and not 0 <= value < math.inf:  # nothing is ever above NaN
-            raise MoequantError(f"{_flag(option)} must be a number from 0 up, not {value}")
+            raise MoequantError(f"{flag(option)} must be a number from 0 up, not {value}")
 
 
 def _refuse_without_tasks(**options: Any) -> None:
     for option, value in options.items():
         if value is not None:
-            raise MoequantError(f"{_flag(option)} concerns task scores; add --tasks or --suite")
+            raise MoequantError(f"{flag(option)} concerns task scores; add --tasks or --suite")
 
 
 def _open_models(model: str | Path, candidates: list[str]) -> list[StoredModel]:
@@ -139,27 +138,6 @@ def _open_models(model: str | Path, candidates: list[str]) -> list[StoredModel]:
     for each in models:
         each.used_tensors()  # an unreadable format or a missing tensor shows now, not after the source has run
     return models
-
-
-def _read_texts(
-    reader: WindowReader,
-    source: StoredModel,
-    names: list[str],
-    samples: int | None,
-    length: int | None,
-    progress: Progress,
-) -> list[Windows]:
-    longest = getattr(source.architecture.config, "max_position_embeddings", math.inf)
-    rows, length = _SAMPLES if samples is None else samples, int(min(_LENGTH, longest)) if length is None else length
-    if rows < 1:
-        raise MoequantError(f"--samples must be at least 1, not {rows}")
-    if not _SHORTEST <= length <= longest:
-        raise MoequantError(f"--seq-len must be from {_SHORTEST} to the model's {longest}, not {length}")
-    texts = [reader.read(name, rows, length) for name in dict.fromkeys(names)]
-    for text in texts:
-        if len(text.ids) < rows:
-            progress.note(f"{text.source} fills only {len(text.ids)} of {rows} windows of {length} tokens")
-    return texts
 
 
 def _fidelity(

@@ -24,8 +24,7 @@ def measure_damage(
     progress: Progress,
 ) -> list[dict[str, object]]:
     """The divergence on the windows that were kept out of calibration, and on each kind of bundled held-out text."""
-    context = getattr(source.architecture.config, "max_position_embeddings", _LENGTH)
-    length = min(_LENGTH, context, *(each.ids.shape[1] for each in held_back))
+    length = min(_LENGTH, source.architecture.context, *(each.ids.shape[1] for each in held_back))
     data = [
         Windows(each.source, each.ids[:, : each.ids.shape[1] // length * length].reshape(-1, length))
         for each in held_back

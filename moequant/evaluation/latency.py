@@ -156,7 +156,7 @@ def _backend_version(backend: str, vllm_args: Mapping[str, Any] | None, device: 
 def _choose_cases(
     models: Sequence[StoredModel], batch_sizes: Sequence[int], prompt_lengths: Sequence[int], new_tokens: int
 ) -> list[Case]:
-    context = min(getattr(model.architecture.config, "max_position_embeddings", numpy.inf) for model in models)
+    context = min(model.architecture.context for model in models)
     asked = {Case(*each) for each in itertools.product(batch_sizes or [1], prompt_lengths or [128])}
     cases = sorted(asked if batch_sizes or prompt_lengths else DEFAULT_CASES)
     fitting = [case for case in cases if case.prompt_length + new_tokens <= context]

@@ -120,7 +120,7 @@ def run_probe(
 def _probe_text(source: StoredModel, trust_remote_code: bool) -> Windows:
     """The openings of held-out documents. Chat templates are left out: models predict their boilerplate erratically."""
     config = source.architecture.config
-    shape = _ROWS, min(_LENGTH, getattr(config, "max_position_embeddings", _LENGTH))
+    shape = _ROWS, min(_LENGTH, source.architecture.context)
     if not source.checkpoint.has_tokenizer:
         return Windows("random", torch.randint(config.vocab_size, shape, generator=torch.Generator().manual_seed(0)))
     documents = read_documents(str(BUNDLED_FILES[HELD_OUT]))

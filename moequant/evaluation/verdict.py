@@ -1,13 +1,9 @@
 """What a reader of a comparison must be told, and whether it stays within the limits that were set."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from moequant.calibration.windows import WindowReader, Windows
-from moequant.checkpoint.manifest import read_manifest
 from moequant.checkpoint.quantization_config import quantized_at_run_time
-from moequant.errors import MoequantError
 from moequant.models.stored import StoredModel
 
 _ROUNDING = 1e-9  # so that a drop of exactly the limit passes
@@ -21,28 +17,6 @@ def unsimulated_rounding(candidate: StoredModel, backend: str) -> list[str]:
         f"{candidate.checkpoint.name} also quantizes its {rounded} when it is served, which is not simulated, so its "
         f"{figures} of its weights alone, and flattering; --backend vllm scores tasks as served"
     ]
-
-
-def calibration_overlaps(candidate: StoredModel, data: Sequence[Windows], reader: WindowReader) -> list[str]:
-    manifest = read_manifest(candidate.checkpoint.folder) or {}
-    return [
-        f"{candidate.checkpoint.name} was calibrated on {windows.source}, so its fidelity there is flattering"
-        for windows in data
-        if any(_is_same_text(windows.source, calibration, reader) for calibration in manifest.get("data", ()))
-    ]
-
-
-def _is_same_text(source: str, calibration: dict[str, Any], reader: WindowReader) -> bool:
-    """By name, or for a renamed file, by giving the same tokens when it is cut as calibration cut it."""
-    if Path(calibration["source"]).name == Path(source).name:
-        return True
-    if not Path(source).expanduser().is_file():
-        return False
-    try:
-        windows = reader.read(source, calibration["rows"], calibration["tokens"] // calibration["rows"])
-    except MoequantError:  # too short to be that text
-        return False
-    return bool(windows.sha256 == calibration["sha256"])
 
 
 def chance_warnings(baseline: dict[str, Any], candidates: Sequence[dict[str, Any]]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from moequant.calibration.windows import WindowReader
+from moequant.calibration.windows import WindowReader, window_length
 from moequant.checkpoint.card import serve_command
 from moequant.checkpoint.reader import Checkpoint
 from moequant.devices import choose_device
@@ -23,7 +23,8 @@ from moequant.inspection.serving import Server, Workload
 from moequant.inspection.structure import Structure
 from moequant.inspection.weights import Described, current_size, has_weights, quantization_name
 from moequant.models.architecture import Architecture
-from moequant.plan import DEFAULT_SEQ_LEN, Plan, make_plan
+from moequant.options import flag, listed
+from moequant.plan import Plan, make_plan
 from moequant.progress import SILENT, Progress
 from moequant.recipe import DEFAULT_RECIPE, Recipe, load_recipe
 
@@ -55,7 +56,7 @@ def inspect(
     Weights are downloaded and read only for `data`.
     """
     _require_positive(tp=tp, context=context, batch=batch, samples=samples, capacity_factor=capacity_factor, ep=ep)
-    sources = [str(each) for each in ([data] if isinstance(data, str | Path) else data or ())]
+    sources = listed(data)
     if not sources and (samples, seq_len, ep) != (None, None, None):
         raise MoequantError("--samples, --seq-len and --ep concern routing; add --data, such as `--data bundled`")
     choices = {"recipe": recipe, "group_size": group_size, "dense_bits": dense_bits}
@@ -74,7 +75,7 @@ def inspect(
         if structure.obstacle:
             raise MoequantError(f"routing cannot be measured: {structure.obstacle}")
         stored, chosen = Described(structure), choose_device(device)
-        gpus, length = _expert_gpus(stored.architecture, ep), _window_length(structure, seq_len)
+        gpus, length = _expert_gpus(stored.architecture, ep), window_length(stored.architecture, seq_len)
         stored.used_tensors()  # fails if any is missing
         windows = WindowReader(stored, chosen, trust_remote_code).mix(sources, samples or _SAMPLES, length)
         routing = measure_routing(stored, windows, capacity_factor, gpus, chosen, progress)
@@ -142,7 +143,7 @@ def _commands(
     if plan:
         served = "MODEL-w4" if is_config else checkpoint.default_output
         options = choices | {"tp": plan.tp if plan.tp > 1 else None}
-        flags = [str(word) for name, value in options.items() if value for word in (_flag(name), value)]
+        flags = [str(word) for name, value in options.items() if value for word in (flag(name), value)]
         quantize = shlex.join(["moequant", "quantize", model, "-o", served, *flags])
     if layout and server:
         serve = serve_command(served, layout.gpus, model_type) + " --enable-expert-parallel" * layout.expert_parallel
@@ -159,18 +160,7 @@ def _expert_gpus(architecture: Architecture, ep: int | None) -> int:
     return ep or max(1, min(_EXPERT_GPUS, architecture.num_experts // 2))
 
 
-def _window_length(structure: Structure, seq_len: int | None) -> int:
-    longest = structure.number("max_position_embeddings") or math.inf
-    if seq_len is not None and not 2 <= seq_len <= longest:
-        raise MoequantError(f"--seq-len must be from 2 to the model's context of {longest}, not {seq_len}")
-    return seq_len or int(min(DEFAULT_SEQ_LEN, longest))
-
-
 def _require_positive(**options: float | None) -> None:
     for name, value in options.items():
         if value is not None and not 0 < value < math.inf:
-            raise MoequantError(f"{_flag(name)} must be above 0, not {value}")
-
-
-def _flag(option: str) -> str:
-    return f"--{option.replace('_', '-')}"
+            raise MoequantError(f"{flag(name)} must be above 0, not {value}")

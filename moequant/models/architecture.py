@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -56,6 +57,7 @@ class Architecture:
         self.top_k: int = getattr(self.config, "num_experts_per_tok", 0)
         if not isinstance(self.top_k, int) or not 1 <= self.top_k <= self.num_experts:
             raise MoequantError(f"{name} is not supported: num_experts_per_tok must be from 1 to {self.num_experts}")
+        self.context: int = getattr(self.config, "max_position_embeddings", sys.maxsize) or 0  # in tokens
         self._require_usable_settings()
         self.router = self._find_router(layer)
         self.gate_up, self.down = f"{self.experts}.gate_up_proj", f"{self.experts}.down_proj"
@@ -132,7 +134,7 @@ class Architecture:
             groups, kept = config.n_group or 0, config.topk_group or 0
             if not 1 <= kept <= groups or self.num_experts % groups:
                 fault = f"n_group must divide the {self.num_experts} experts, and topk_group be from 1 to n_group"
-        if (getattr(config, "max_position_embeddings", 2) or 0) < 2:
+        if self.context < 2:
             fault = "max_position_embeddings must be at least 2"
         if fault:
             raise MoequantError(f"the config of {self.name} is not valid: {fault}")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
-from moequant.checkpoint.manifest import is_calibrated
+from moequant.checkpoint.manifest import error_meaning
 from moequant.checkpoint.schemes import describe_schemes
 from moequant.report.curves import Curves, Series
 from moequant.report.heat_maps import error_edges, error_map, load_map
@@ -19,10 +19,6 @@ def recipe_summary(provenance: dict[str, Any]) -> str:
 
 def schemes_summary(schemes: dict[str, Any]) -> str:
     return "; ".join(f"{part[0].lower()}{part[1:]}: {scheme}" for part, scheme in describe_schemes(schemes))
-
-
-def error_meaning(provenance: dict[str, Any]) -> str:
-    return "outputs on the calibration tokens" if is_calibrated(provenance) else "weights"
 
 
 def expert_figures(checkpoints: Mapping[str, dict[str, Any]]) -> Iterator[Block]:

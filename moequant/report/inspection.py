@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
+from moequant.checkpoint.manifest import error_meaning
 from moequant.report.curves import Curves, Series
-from moequant.report.experts import error_meaning, expert_figures, recipe_summary, schemes_summary
+from moequant.report.experts import expert_figures, recipe_summary, schemes_summary
 from moequant.report.heat_maps import load_map
-from moequant.report.page import Block, Commands, Page, Remark, Section, Table, counted
-from moequant.sizes import format_size
+from moequant.report.page import Block, Commands, Page, Remark, Section, Table
+from moequant.sizes import counted, format_size
 
 # Each figure of a layer: its key, its title, how it is written, and which end of its range is the bad one.
 _ROUTING_FIGURES = (

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from moequant.report.curves import Curves, Series
-from moequant.report.page import Block, Page, Remark, Section, Table, counted
-from moequant.sizes import format_size
+from moequant.report.page import Block, Page, Remark, Section, Table
+from moequant.sizes import counted, format_size
 
 Case = dict[str, Any]
 _PHASES = (("token", "for each token"), ("first_token", "to the first token"))

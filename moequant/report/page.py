@@ -59,7 +59,3 @@ class Page:
 
     def write(self, path: Path) -> None:
         path.write_text(self.html(), encoding="utf-8", errors="replace")  # a file name need not be valid Unicode
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -30,13 +30,12 @@ def reply(
     if not prompt.strip():
         raise MoequantError("the prompt is empty")
     checkpoint = Checkpoint(path)
-    architecture = Architecture(checkpoint.config, checkpoint.name)
+    context = Architecture(checkpoint.config, checkpoint.name).context
     tokenizer = checkpoint.tokenizer(trust_remote_code)
     if tokenizer.chat_template:
         ids = chat_ids(tokenizer, [{"role": "user", "content": prompt}], open_reply=True)
     else:
         ids = tokenizer(prompt)["input_ids"]
-    context = getattr(architecture.config, "max_position_embeddings", len(ids) + max_new_tokens)
     if len(ids) >= context:
         raise MoequantError(f"the prompt has {len(ids):,} tokens, and {path} reads at most {context:,}")
 

@@ -142,6 +142,27 @@ def test_calibration_text_is_recognised_by_name_and_by_content(source, quantized
     assert [[name in warning for name in (seen, namesake)] for warning in warnings] == [[True, False], [False, True]]
 
 
+@pytest.mark.parametrize("seq_len", [16, 40])
+def test_fidelity_is_measured_past_what_any_candidate_was_calibrated_on(
+    source, tmp_path, monkeypatch, run_cli, seq_len
+):
+    ids, seen = random_ids(40, 16), []
+    text = ids_file(tmp_path / "mine.jsonl", ids)
+    outputs = [tmp_path / "4", tmp_path / "9"]
+    for output in outputs:
+        flags = "--recipe", "per-expert-gptq", "--data", text, "--samples", output.name, "--seq-len", 16
+        assert (
+            f"moequant eval {source()} {output} --data {text}"
+            in run_cli("quantize", source(), "-o", output, *flags).stdout
+        )
+    measure = compare.measure_fidelity
+    monkeypatch.setattr(compare, "measure_fidelity", lambda *given: seen.append(given[2][0].ids) or measure(*given))
+    renamed = shutil.copy(text, tmp_path / "renamed.jsonl")
+    assert not moequant.evaluate(source(), outputs, data=renamed, samples=3, seq_len=seq_len)["warnings"]
+    unseen = ids[9:].flatten().unfold(0, 3 * seq_len, 1)
+    assert (unseen[: 2 * seq_len] == seen[0].flatten()).all(1).any()
+
+
 def test_a_candidate_that_gives_nan_never_passes(source, tmp_path):
     broken = shutil.copytree(source(), tmp_path / "broken")
     edit_tensors(broken, lambda tensors: tensors["model.norm.weight"].fill_(torch.nan))
@@ -157,7 +178,7 @@ def test_a_candidate_that_gives_nan_never_passes(source, tmp_path):
         (("--fail-above-kl", "nan"), "must be a number from 0 up"),
         (("--samples", 0), "--samples must be at least 1"),
         (("--seq-len", 2), "--seq-len must be from 3"),
-        (("--seq-len", 513), "to the model's 512"),
+        (("--seq-len", 513), "longer than the model's context of 512"),
         (("--data", "absent.txt"), "no such data file"),
         (("--suite", "absent"), "not one of full, quick, standard"),
         (("--tasks", "mmlu", "--limit", 0), "limit of mmlu must be"),

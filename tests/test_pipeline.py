@@ -268,7 +268,8 @@ def test_a_tied_head_that_is_stored_too_must_equal_the_embedding(source, tmp_pat
         run(model, tmp_path / "other", "rtn")
 
 
-def test_no_layer_outlives_its_turn(source, tmp_path, monkeypatch):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_no_layer_outlives_its_turn(source, tmp_path, monkeypatch, dtype):
     """Without the garbage collector, which a GPU's memory running out does not wake."""
     alive, most, build = weakref.WeakSet(), [], StreamedModel.layer
 
@@ -281,7 +282,7 @@ def test_no_layer_outlives_its_turn(source, tmp_path, monkeypatch):
     monkeypatch.setattr(StreamedModel, "layer", counted)
     gc.disable()
     try:
-        run(source(num_hidden_layers=4), tmp_path / "w4", dense_bits=4)
+        run(source(num_hidden_layers=4, torch_dtype=dtype), tmp_path / "w4", dense_bits=4)
     finally:
         gc.enable()
     assert len(most) == 5 * 4  # up, down, the solve, and both models in the check

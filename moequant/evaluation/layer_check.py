@@ -69,7 +69,7 @@ class Answers:
         parts: dict[str, tuple[Tensor, list[Tensor]]] = {}
 
         def record(part: str, module: torch.nn.Module, _inputs: Any, output: Tensor) -> None:
-            rows = [each[:_SAMPLED_ROWS].flatten().float().cpu() for each in module.parameters() if each.ndim == 2]
+            rows = [_first_rows(each) for each in module.parameters() if each.ndim == 2]
             parts[part] = output.flatten(0, -2).float().cpu(), rows
 
         with ExitStack() as stack:
@@ -104,7 +104,12 @@ class Answers:
             expert_forward(inputs.to(dtype), a.to(dtype), b.to(dtype))[1] for a, b in zip(gate_up, down, strict=True)
         ]
         self.experts = torch.stack(outputs).float().cpu()
-        self.weights = tuple(each[:, :_SAMPLED_ROWS].flatten(1).float().cpu() for each in (*gate_up.chunk(2, 1), down))
+        self.weights = tuple(map(_first_rows, (*gate_up.chunk(2, 1), down)))
+
+
+def _first_rows(weight: Tensor) -> Tensor:
+    """[..., n], of weight [..., N, K]. Always a copy: a view would keep the whole layer in memory."""
+    return weight[..., :_SAMPLED_ROWS, :].flatten(-2).to("cpu", torch.float32, copy=True)
 
 
 def faults(

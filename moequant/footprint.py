@@ -12,7 +12,7 @@ from moequant.checkpoint.formats import FORMAT, Scheme
 from moequant.checkpoint.side_files import side_files
 from moequant.checkpoint.tensor_files import Entry
 from moequant.models.architecture import Architecture
-from moequant.models.stored import StoredModel, disk_name, expert_modules
+from moequant.models.stored import EMBEDDING, StoredModel, disk_name, expert_modules
 from moequant.plan import EXPERTS, HEAD, Plan
 
 _HEADER_ENTRY = len('"model.layers.10.":{"dtype":"BF16","shape":[1024,128],"data_offsets":[1234567,1234567]},')
@@ -80,7 +80,7 @@ def _copied_size(entry: Entry, model: StoredModel) -> int:
 
 def plain_itemsize(model: StoredModel) -> int:
     """What is not packed keeps its dtype, which need not be the config's. The embedding speaks for it."""
-    embedding = model.checkpoint.tensors.entries[model.outer_names["model.embed_tokens.weight"]]
+    embedding = model.checkpoint.tensors.entries[model.outer_names[EMBEDDING]]
     return _copied_size(embedding, model) // math.prod(embedding.shape)
 
 

@@ -16,11 +16,13 @@ def encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def chat_ids(tokenizer: Any, messages: list[dict[str, Any]], *, open_reply: bool = False) -> list[int]:
+def chat_ids(
+    tokenizer: Any, messages: list[dict[str, Any]], *, open_reply: bool = False, real_date: bool = False
+) -> list[int]:
     """Token ids by the model's chat template, or of the turns as paragraphs if it has none."""
     if not tokenizer.chat_template:
         return list(tokenizer(encodable("".join(f"{turn['content']}\n\n" for turn in messages)))["input_ids"])
-    template = _FIXED_DATE + tokenizer.get_chat_template()
+    template = ("" if real_date else _FIXED_DATE) + tokenizer.get_chat_template()
     messages = [_with_reasoning(turn, template) for turn in messages]
     try:
         text = tokenizer.apply_chat_template(

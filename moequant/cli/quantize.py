@@ -85,7 +85,7 @@ def quantize(
 
 
 def _print_summary(model: str, data: list[str], result: "Result") -> None:
-    from moequant.calibration.windows import BUNDLED, SELF
+    from moequant.calibration.windows import BUNDLED, HELD_OUT, SELF
     from moequant.checkpoint.card import caveat, serve_command
     from moequant.checkpoint.manifest import error_meaning, is_calibrated, mean_expert_error, starved_experts
 
@@ -100,7 +100,7 @@ def _print_summary(model: str, data: list[str], result: "Result") -> None:
         worst = ", ".join(
             f"layer {layer} expert {expert} ({n} tokens)" for layer, expert, n in starved[:_STARVED_SHOWN]
         )
-        more = ", ..." if len(starved) > _STARVED_SHOWN else ""
+        more = " and others" if len(starved) > _STARVED_SHOWN else ""
         out.print(f"  Starved  {len(starved)} experts: {worst}{more}. More --data or --samples may reach them.")
     elif is_calibrated(manifest):
         out.print("  Starved  no experts")
@@ -111,6 +111,7 @@ def _print_summary(model: str, data: list[str], result: "Result") -> None:
     if limit := caveat(manifest):
         out.print(f"  Format   {manifest['format']}. {limit}")
     out.print("Next:")
-    own_data = [word for source in data if source not in (BUNDLED, SELF) for word in ("--data", source)]
-    out.print(f"  {shlex.join(['moequant', 'eval', model, output, *own_data])}")
+    own = [source for source in data if source not in (BUNDLED, SELF)]
+    flags = [word for source in (*own, HELD_OUT) for word in ("--data", source)] if own else []
+    out.print(f"  {shlex.join(['moequant', 'eval', model, output, *flags])}")
     out.print(f"  {serve_command(output, manifest['tensor_parallel'], manifest['model_type'])}")

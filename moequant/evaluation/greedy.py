@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import DynamicCache, DynamicLayer
 
 from moequant.evaluation.shared_prefix import rotary_limit
@@ -18,6 +19,7 @@ from moequant.evaluation.shared_prefix import rotary_limit
 _INERT = {"bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature", "top_k", "top_p", "min_p"}
 _INERT |= {"max_length", "use_cache", "output_attentions", "output_hidden_states"}
 _INERT |= {"transformers_version", "_from_model_config"}
+_ROOM = 256  # positions added at a time: a task may allow 32,768 new tokens, and few answers take them
 
 
 def is_plainly_greedy(model: Any, options: Mapping[str, Any]) -> bool:
@@ -42,7 +44,7 @@ def answer_greedily(
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
     width = int(lengths.max())
     cache = DynamicCache(config=model.config)
-    cache.layers = [_RoomyLayer(len(prompts), width, width + most_tokens) for _ in cache.layers]
+    cache.layers = [_RoomyLayer(len(prompts), width) for _ in cache.layers]
     tokens = torch.cat([_read_prompt(model, prompt, row, cache) for row, prompt in enumerate(prompts)])
 
     answers: list[list[int]] = [[] for _ in prompts]
@@ -76,21 +78,24 @@ def _read_prompt(model: Any, prompt: Tensor, row: int, cache: Any) -> Tensor:
 
 
 class _RoomyLayer(DynamicLayer):
-    """`keys` and `values` [rows, heads, length, D] are views of arrays with room for every answer."""
+    """`keys` and `values` [rows, heads, length, D] are views of arrays with room for more positions."""
 
-    def __init__(self, rows: int, length: int, room: int) -> None:
+    def __init__(self, rows: int, length: int) -> None:
         super().__init__()
-        self._rows, self._length, self._room = rows, length, room
+        self._rows, self._length = rows, length
         self._arrays: list[Tensor] = []
 
     def set_row(self, row: int, *states: Tensor) -> None:
         if not self._arrays:
             self.lazy_initialization(*states)
-            self._arrays = [each.new_zeros(self._rows, each.shape[1], self._room, each.shape[3]) for each in states]
+            room = self._length + _ROOM
+            self._arrays = [each.new_zeros(self._rows, each.shape[1], room, each.shape[3]) for each in states]
         self._write(slice(row, row + 1), states)
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self._length += keys.shape[2]
+        if self._length > self._arrays[0].shape[2]:
+            self._arrays = [pad(array[: self._rows], (0, 0, 0, _ROOM)) for array in self._arrays]
         self._write(slice(self._rows), (keys, values))
         return self.keys, self.values
 

@@ -20,15 +20,18 @@ def read_unseen(
     flattered = []
     for checkpoint in (candidate.checkpoint for candidate in candidates):
         used = (read_manifest(checkpoint.folder) or {}).get("data", ())
-        if counts := [each["tokens"] for each in used if _opens_with(source, each, reader)]:
-            seen[checkpoint.name] = max(counts)
-        elif any(_is_namesake(source, each) for each in used):
+        matches = [each for each in used if _opens_with(source, each, reader)]
+        if matches:
+            seen[checkpoint.name] = max(each["tokens"] for each in matches)
+        # Under another name, a file that opens with one of several sources may go on with the others.
+        is_known = len(used) == 1 or any(_is_namesake(source, each) for each in matches)
+        if (not is_known) if matches else any(_is_namesake(source, each) for each in used):
             flattered.append(checkpoint.name)
 
     skipped = math.ceil(max(seen.values(), default=0) / (length - 1))  # a window may spend a token on its start
     ids = reader.read(source, skipped + rows, length).ids
     if len(ids) <= skipped:
-        flattered, skipped = [*flattered, *seen], 0
+        flattered, skipped = list(dict.fromkeys([*flattered, *seen])), 0
     elif skipped:
         progress.note(f"{source}: measuring past the {max(seen.values()):,} tokens that calibration used")
     windows = Windows(source, ids[skipped : skipped + rows])
@@ -43,7 +46,7 @@ def _is_namesake(source: str, calibration: dict[str, Any]) -> bool:
 
 def _opens_with(source: str, calibration: dict[str, Any], reader: WindowReader) -> bool:
     """Whether it gives the same tokens when it is cut as calibration cut it. A file may have been renamed."""
-    if source == SELF or not (Path(source).expanduser().is_file() or _is_namesake(source, calibration)):
+    if source == SELF:  # which would have to be written anew
         return False
     try:
         windows = reader.read(source, calibration["rows"], calibration["tokens"] // calibration["rows"])

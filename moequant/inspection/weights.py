@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from moequant.algorithms.rotation import Rotation
-from moequant.checkpoint.formats import FORMAT, Scheme
+from moequant.checkpoint.formats import FORMAT, FORMATS, Scheme
 from moequant.checkpoint.fp8 import is_fp8_config
 from moequant.checkpoint.reader import Checkpoint
 from moequant.footprint import carried_size, language_model_size, packed_size
@@ -81,33 +81,39 @@ def stored_sizes(structure: Structure, itemsize: int) -> dict[str, int] | None:
         sizes |= {name: tensor.numel() for name, tensor in matrices.items()}
     elif method == "mxfp4":
         sizes |= {name: packed_size(matrices[name].shape, _MXFP4, 1) for name in structure.routed & matrices.keys()}
-    elif method in ("awq", "gptq") and isinstance(bits := quantization.get("bits"), int):
-        uniform = Scheme(bits, quantization.get("group_size") or -1)
-        sizes |= {name: packed_size(tensor.shape, uniform, 2 + bits / 8) for name, tensor in matrices.items()}
-    elif method == FORMAT.name and quantization.get("config_groups"):
-        schemes, scale = declared_schemes(structure), 1 if "fp4" in str(quantization.get("format")) else itemsize
-        sizes |= {name: packed_size(structure.tensors[name].shape, scheme, scale) for name, scheme in schemes.items()}
+    elif _declares_schemes(quantization):
+        scale = 1 if "fp4" in str(quantization.get("format")) else itemsize
+        for name, scheme in declared_schemes(structure).items():
+            zero_point = 0 if method == FORMAT.name else scheme.bits / 8
+            sizes[name] = packed_size(structure.tensors[name].shape, scheme, scale + zero_point)
     elif quantization:
         return None
     return sizes or None
 
 
 def declared_schemes(structure: Structure) -> dict[str, Scheme]:
-    """The matrices that a compressed-tensors config packs. As in vLLM, expert 0 speaks for its layer."""
+    """The matrices that a compressed-tensors, awq or gptq config packs. As in vLLM, expert 0 speaks for its layer."""
     architecture, quantization = structure.architecture, structure.checkpoint.quantization
-    if not architecture or quantization.get("quant_method") != FORMAT.name or not quantization.get("config_groups"):
+    if not architecture or not _declares_schemes(quantization):
         return {}
-    schemes = {}
+    schemes, layout = {}, FORMATS[quantization["quant_method"]]
     for name, tensor in structure.tensors.items():
         module = name.removesuffix(".weight")
         if tensor.ndim == 3 and not architecture.refusal:
-            module = f"{disk_name(architecture, name).rpartition('.')[0]}.0.{architecture.family.projections[0]}"
+            # By its up projection: a config that excepts the router as "gate" does not mean gate_proj.
+            module = f"{disk_name(architecture, name).rpartition('.')[0]}.0.{architecture.family.projections[1]}"
         is_head = name == f"{HEAD}.weight"  # which engines quantize only if it is named
         if (is_head or _is_layer_matrix(name, tensor)) and (
-            scheme := FORMAT.declared(quantization, module, not is_head)
+            scheme := layout.declared(quantization, module, not is_head)
         ):
             schemes[name] = scheme
     return schemes
+
+
+def _declares_schemes(quantization: dict[str, Any]) -> bool:
+    if (method := quantization.get("quant_method")) == FORMAT.name:
+        return bool(quantization.get("config_groups"))
+    return method in ("awq", "gptq") and isinstance(quantization.get("bits"), int)
 
 
 def quantization_name(quantization: dict[str, Any]) -> str | None:

@@ -9,9 +9,9 @@ from moequant.algorithms.rotation import Rotation
 from moequant.checkpoint.reader import Weight
 from moequant.models.architecture import Architecture
 from moequant.models.families import ATTENTION_NORM, FEED_FORWARD_NORM, STREAM_WRITERS, VALUES
-from moequant.models.stored import StoredModel
+from moequant.models.stored import EMBEDDING, StoredModel
 
-_EMBEDDING, _FINAL_NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+_FINAL_NORM, _HEAD = "model.norm.weight", "lm_head.weight"
 _ROWS_AT_ONCE = 2048
 
 
@@ -73,13 +73,13 @@ class Rotated(StoredModel):
             return self._inner.outer(skip)
         skip = set(skip)
         is_head_copied = self._inner.is_tied and _HEAD not in skip
-        weights = _tensors(self._inner.outer(skip - {_FINAL_NORM} - ({_EMBEDDING} if is_head_copied else set())))
+        weights = _tensors(self._inner.outer(skip - {_FINAL_NORM} - ({EMBEDDING} if is_head_copied else set())))
         gain = self._take_gain(weights, _FINAL_NORM)
         if _HEAD not in skip:
-            weights[_HEAD] = weights[_EMBEDDING].clone() if is_head_copied else weights[_HEAD]
+            weights[_HEAD] = weights[EMBEDDING].clone() if is_head_copied else weights[_HEAD]
             self._rotate(self._rotation, weights[_HEAD], gain)
-        if _EMBEDDING not in skip:
-            self._rotate(self._rotation, weights[_EMBEDDING])
+        if EMBEDDING not in skip:
+            self._rotate(self._rotation, weights[EMBEDDING])
         return {name: weight for name, weight in weights.items() if name not in skip}
 
     def layer(self, index: int) -> dict[str, Weight]:

@@ -12,6 +12,7 @@ from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.packing import PackedWeight
 
+EMBEDDING = "model.embed_tokens.weight"
 _PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 
 
@@ -88,7 +89,7 @@ class StoredModel:
 
     def source_head(self) -> Tensor:
         """The untied output head of a model that is to be quantized."""
-        head = self.outer(skip=("model.embed_tokens.weight",))["lm_head.weight"]
+        head = self.outer(skip=(EMBEDDING,))["lm_head.weight"]
         assert isinstance(head, Tensor)
         return head
 
@@ -124,7 +125,7 @@ class StoredModel:
         heads = [name for name in ("lm_head.weight", "language_model.lm_head.weight") if self.checkpoint.parts(name)]
         if not self.is_tied or not heads or heads[0] not in tensors:
             return self.is_tied and bool(heads)  # a packed one cannot equal it
-        embedding = tensors[self.outer_names["model.embed_tokens.weight"]]
+        embedding = tensors[self.outer_names[EMBEDDING]]
         return not torch.equal(tensors[heads[0]].to(embedding.dtype), embedding)
 
     def carried_tensors(self) -> list[str]:

@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from moequant.checkpoint.reader import Weight
 from moequant.devices import batch_tokens, compute_dtype, limit_kernel_caches
 from moequant.models.assemble import fill, fill_buffers, route_in_fp32
-from moequant.models.stored import StoredModel
-
-_EMBEDDING = "model.embed_tokens.weight"
+from moequant.models.stored import EMBEDDING, StoredModel
 
 
 def batches(hidden: Tensor, device: torch.device) -> Iterator[slice]:
@@ -64,7 +62,7 @@ class StreamedModel:
         """ids [rows, length] to the first layer's input [rows, length, H], in `hidden` or else in host memory."""
         weights, stored = self._outer(skip=("lm_head.weight",)), self.stored.checkpoint.dtype
         # Only the rows that are looked up are widened: the whole table can outweigh a layer.
-        fill(self._shell, {_EMBEDDING: weights.pop(_EMBEDDING)}, stored, stored, self.device)
+        fill(self._shell, {EMBEDDING: weights.pop(EMBEDDING)}, stored, stored, self.device)
         fill(self._shell, weights, stored, self.dtype, self.device)
         if hidden is None:
             hidden = torch.empty(*ids.shape, self.architecture.hidden_size, dtype=self.dtype)
@@ -86,7 +84,7 @@ class StreamedModel:
     def logits(self, hidden: Tensor) -> Tensor:
         """The last layer's output [rows, length, H] to logits. The head stays loaded until `release_outer`."""
         if self._shell.lm_head.weight.is_meta:
-            self._load_outer(skip=() if self.stored.is_tied else (_EMBEDDING,))
+            self._load_outer(skip=() if self.stored.is_tied else (EMBEDDING,))
         self._final = hidden.to(self.device)
         logits: Tensor = self._shell(inputs_embeds=self._final.detach(), use_cache=False).logits
         self._final = torch.empty(0)
@@ -126,7 +124,7 @@ class StreamedModel:
     def _layer_arguments(self, index: int, length: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if (index, length) not in self._arguments:
             if self._shell.model.norm.weight.is_meta:
-                self._load_outer(skip=("lm_head.weight", _EMBEDDING))
+                self._load_outer(skip=("lm_head.weight", EMBEDDING))
             row = torch.zeros(1, length, self.architecture.hidden_size, dtype=self.dtype, device=self.device)
             with torch.no_grad():
                 self._shell.model(inputs_embeds=row, use_cache=False)

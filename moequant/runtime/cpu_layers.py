@@ -52,6 +52,8 @@ class WidenedLinear(nn.Module):
     bias: Tensor | None
 
     def forward(self, hidden: Tensor) -> Tensor:
+        if torch.is_autocast_enabled("cpu"):
+            return super().forward(hidden)  # type: ignore[no-any-return]
         weight, tokens = self.weight, hidden.reshape(-1, hidden.shape[-1])
         if len(tokens) == 1 and self.bias is None:
             out = torch.mv(weight, tokens[0])

@@ -33,7 +33,7 @@ def reply(
     context = Architecture(checkpoint.config, checkpoint.name).context
     tokenizer = checkpoint.tokenizer(trust_remote_code)
     if tokenizer.chat_template:
-        ids = chat_ids(tokenizer, [{"role": "user", "content": prompt}], open_reply=True)
+        ids = chat_ids(tokenizer, [{"role": "user", "content": prompt}], open_reply=True, real_date=True)
     else:
         ids = tokenizer(prompt)["input_ids"]
     if len(ids) >= context:

@@ -163,6 +163,15 @@ def test_fidelity_is_measured_past_what_any_candidate_was_calibrated_on(
     assert (unseen[: 2 * seq_len] == seen[0].flatten()).all(1).any()
 
 
+def test_calibration_files_that_were_joined_get_a_warning(source, tmp_path):
+    ids = random_ids(40, 16)
+    first, second, joined = (ids_file(tmp_path / f"{n}.jsonl", rows) for n, rows in enumerate((ids[:4], ids[4:], ids)))
+    options = {"recipe": "per-expert-gptq", "data": [first, second], "samples": 16, "seq_len": 16}
+    output = moequant.quantize(source(), tmp_path / "w4", **options).path
+    warnings = moequant.evaluate(source(), output, data=[first, second, joined], **SMALL)["warnings"]
+    assert [[name in warning for name in (first, joined)] for warning in warnings] == [[True, False], [False, True]]
+
+
 def test_a_candidate_that_gives_nan_never_passes(source, tmp_path):
     broken = shutil.copytree(source(), tmp_path / "broken")
     edit_tensors(broken, lambda tensors: tensors["model.norm.weight"].fill_(torch.nan))

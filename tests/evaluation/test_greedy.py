@@ -20,7 +20,8 @@ def alone(model, prompt, most_tokens):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "deepseek_v3", "qwen3_moe"])
-def test_answers_equal_those_of_one_prompt_at_a_time(source, family):
+def test_answers_equal_those_of_one_prompt_at_a_time(source, family, monkeypatch):
+    monkeypatch.setattr("moequant.evaluation.greedy._ROOM", 4)
     model = whole(source(family, torch_dtype="float32"))
     assert is_plainly_greedy(model, {"do_sample": False, "temperature": 0.0})
     model.generation_config.eos_token_id = alone(model, PROMPTS[3], 5)[-1]
@@ -33,6 +34,11 @@ def test_packed_weights_answer_as_their_generate_does(quantized):
     model = moequant.load(quantized("qwen3_moe"), "cpu")
     answers = answer_greedily(model, PROMPTS, 2, lambda *_: False)
     assert answers == [alone(model, prompt, 2) for prompt in PROMPTS]
+
+
+def test_no_memory_is_set_aside_for_tokens_that_are_only_allowed(source):
+    model = whole(source("mixtral", torch_dtype="float32"))
+    assert answer_greedily(model, PROMPTS[:1], 1 << 50, lambda *_: True) == [alone(model, PROMPTS[0], 1)]
 
 
 def test_neither_padding_nor_finished_rows_are_computed(source):

@@ -191,3 +191,11 @@ def test_bad_input_gets_one_line(config_file, run_cli, flags, cause):
 def test_a_senseless_config_is_refused(config_file, changes, cause):
     with pytest.raises(moequant.MoequantError, match=cause):
         moequant.inspect(config_file(**changes))
+
+
+@pytest.mark.parametrize("format", ["compressed-tensors", "awq", "gptq"])
+@pytest.mark.parametrize(("family", "dense_bits"), [("qwen2_moe", 16), ("qwen2_moe", 4), ("mixtral", 16)])
+def test_serving_an_output_takes_the_bytes_of_its_tensors(quantized, family, dense_bits, format):
+    folder = quantized(family, dense_bits=dense_bits, format=format)
+    stored = sum(tensor.nbytes for name, tensor in read_tensors(folder).items() if not name.endswith("g_idx"))
+    assert moequant.inspect(folder)["serving"]["layouts"][0]["current"]["weights"] == pytest.approx(stored, rel=0.005)

@@ -19,6 +19,8 @@ def test_a_widened_linear_is_the_fp32_product_rounded_once(monkeypatch, dtype, b
     expected = hidden.double() @ module.weight.double().T + (module.bias.double() if bias else 0)
     specialize(module, WidenedLinear)
     torch.testing.assert_close(module(hidden), expected.to(dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert module(hidden.float()).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("has_instructions", [False, True])

@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import date
 
 import pytest
 import torch
@@ -37,6 +38,13 @@ def test_the_reply_is_greedy_whatever_the_model_prefers(run_cli, folder, has_tem
     assert ended.returncode == 0
     assert ended.stdout == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
     assert "--max-new-tokens after 10 tokens" in ended.stderr
+
+
+def test_a_template_that_asks_for_the_date_gets_todays(run_cli, folder):
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }} {{ strftime_now('%Y') }}")
+    ids, tokenizer = greedy(folder, f"Why? {date.today().year}", 10)
+    ended = run_cli("generate", folder, "Why?", "--max-new-tokens", 10, "--device", "cpu")
+    assert ended.stdout == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
 
 
 def test_the_reply_ends_at_a_stop_token(run_cli, folder):

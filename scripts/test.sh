@@ -7,4 +7,4 @@ if [[ $(uname -sm) == "Linux x86_64" ]]; then
   export MOEQUANT_VLLM_PYTHON=$PWD/.venv-vllm/bin/python
 fi
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}  # the tensors are tiny, and threads that wait for each other only cost time
-exec scripts/setup.sh pytest "$@"
+exec scripts/setup.sh pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

@@ -21,8 +21,9 @@ from scripts.random_model import write_random_model
 from scripts.timed import keep_result, timed
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_SMALL = {"vocab_size": 49152, "hidden_size": 256, "moe_intermediate_size": 128, "head_dim": 64}
+_SMALL = {"vocab_size": 49280, "hidden_size": 256, "moe_intermediate_size": 128, "head_dim": 64}
 _SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2, "num_experts": 16}
+_SMALL |= {"bos_token_id": 0, "eos_token_id": 0}
 # name: (config, changes to it)
 CASES = {
     "small": ("Qwen3-30B-A3B", _SMALL),

@@ -20,12 +20,13 @@ def read_unseen(
     flattered = []
     for checkpoint in (candidate.checkpoint for candidate in candidates):
         used = (read_manifest(checkpoint.folder) or {}).get("data", ())
-        matches = [each for each in used if _opens_with(source, each, reader)]
-        if matches:
+        if matches := [each for each in used if _opens_with(source, each, reader)]:
             seen[checkpoint.name] = max(each["tokens"] for each in matches)
-        # Under another name, a file that opens with one of several sources may go on with the others.
-        is_known = len(used) == 1 or any(_is_namesake(source, each) for each in matches)
-        if (not is_known) if matches else any(_is_namesake(source, each) for each in used):
+            # Under another name, a file that opens with one of several sources may go on with the others.
+            may_overlap = len(used) > 1 and not _has_namesake(source, matches)
+        else:
+            may_overlap = _has_namesake(source, used)
+        if may_overlap:
             flattered.append(checkpoint.name)
 
     skipped = math.ceil(max(seen.values(), default=0) / (length - 1))  # a window may spend a token on its start
@@ -40,8 +41,8 @@ def read_unseen(
     return windows, [f"{name} was calibrated on {source}, so its fidelity there is flattering" for name in flattered]
 
 
-def _is_namesake(source: str, calibration: dict[str, Any]) -> bool:
-    return Path(calibration["source"]).name == Path(source).name
+def _has_namesake(source: str, calibrations: Sequence[dict[str, Any]]) -> bool:
+    return any(Path(each["source"]).name == Path(source).name for each in calibrations)
 
 
 def _opens_with(source: str, calibration: dict[str, Any], reader: WindowReader) -> bool:

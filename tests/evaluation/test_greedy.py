@@ -8,6 +8,7 @@ import moequant
 from moequant.evaluation.greedy import answer_greedily, is_plainly_greedy
 from moequant.evaluation.harness import SharedPrefixLM
 from tests.evaluation.test_shared_prefix import whole
+from tests.runtime.retyping import retyped
 from tests.tiny import random_ids
 
 PROMPTS = [random_ids(1, length, seed=length)[0] for length in (9, 30, 1, 17, 22)]
@@ -30,8 +31,9 @@ def test_answers_equal_those_of_one_prompt_at_a_time(source, family, monkeypatch
     assert len(answers[3]) <= 5
 
 
-def test_packed_weights_answer_as_their_generate_does(quantized):
-    model = moequant.load(quantized("qwen3_moe"), "cpu")
+def test_packed_weights_answer_as_their_generate_does(quantized, tmp_path):
+    # In fp32: in bf16 a near tie falls one way in a batch and another alone, and differently on each processor.
+    model = moequant.load(retyped(quantized("qwen3_moe"), tmp_path / "fp32", "float32"), "cpu")
     answers = answer_greedily(model, PROMPTS, 2, lambda *_: False)
     assert answers == [alone(model, prompt, 2) for prompt in PROMPTS]
 

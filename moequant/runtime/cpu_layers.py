@@ -26,7 +26,8 @@ _TILE_WEIGHTS, _TILE_ROWS = 1 << 20, 256  # widened at once: few enough for the 
 _ZERO = torch.zeros((), device="cpu")
 
 
-def streamline(model: Any) -> None:
+def streamline(model: Any, part: nn.Module) -> None:
+    """`part` is the model itself, or one of its layers."""
     if model.config._attn_implementation == "sdpa":
         use_grouped_decoding(model)
         AttentionInterface.register(
@@ -34,7 +35,7 @@ def streamline(model: Any) -> None:
         )
         AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
         model.config._attn_implementation = _ATTENTION
-    for module in model.modules():
+    for module in part.modules():
         if type(module).__name__ in _PLAIN_NORMS and module.weight.dtype == model.dtype:
             specialize(module, LeanNorm)
         elif type(module).__name__ in _PLAIN_ATTENTION and model.config._attn_implementation == _ATTENTION:

@@ -1,5 +1,9 @@
 """A checkpoint as an ordinary transformers model whose weights stay packed."""
 
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +14,7 @@ from moequant.checkpoint.reader import Checkpoint, Weight
 from moequant.devices import choose_device
 from moequant.errors import MoequantError
 from moequant.kernels.dispatch import prepare_experts, prepare_linear
-from moequant.models.architecture import Architecture
+from moequant.kernels.reference import ReferenceExperts, ReferenceLinear
 from moequant.models.assemble import fill, fill_buffers
 from moequant.models.stored import StoredModel
 from moequant.packing import PackedWeight
@@ -41,39 +45,44 @@ def load(
     stored = StoredModel(Checkpoint(path))
     stored.checkpoint.require_packed()
     stored.used_tensors()  # a missing tensor shows now, not after minutes of loading
-    architecture, dtype = stored.architecture, stored.checkpoint.dtype
-    model = architecture.build(dtype)
-    model.name_or_path = model.model.name_or_path = model.config.name_or_path = str(path)
-    model.generation_config = read_generation_config(stored.checkpoint)
-
-    def take_experts(weights: dict[str, Weight]) -> nn.Module | None:
-        return _take_experts(weights, architecture, dtype, device)
-
+    loader = _Loader(stored, device)
     try:
-        cache = None if cache_bytes is None else ExpertCache(cache_bytes, stored, take_experts, device)
-        fill_buffers(model, device)
-        _load_outer(model, stored, device)
-        for index in progress.track(range(len(architecture.layers)), "Loading"):
-            layer, weights = model.model.layers[index], stored.layer(index)
-            if (experts := take_experts(weights)) is not None:
-                layer.set_submodule(architecture.experts, cache.adopt(index, experts) if cache else experts)
-            _install_linears(layer, weights, dtype, device)
-            fill(layer, weights, dtype, dtype, device)
-            if index in architecture.moe_layers:
-                prepare_router(layer.get_submodule(architecture.router), architecture.top_k)
+        cache = None if cache_bytes is None else ExpertCache(cache_bytes, stored, loader.take_experts, device)
+        model = loader.shell()
+        for index in progress.track(range(len(stored.architecture.layers)), "Loading"):
+            loader.fill_layer(model.model.layers[index], index, cache)
         if cache:
             cache.open(model)
     except torch.OutOfMemoryError as error:
         advice = "--expert-cache keeps the experts off it" if cache_bytes is None else "try a smaller --expert-cache"
         raise MoequantError(f"{path} does not fit in the free memory of {device}; {advice}") from error
-    model.expert_cache = cache
-    if device.type == "cpu":
-        streamline(model)
-    for module in model.modules():
-        module._is_hf_initialized = True  # or `init_weights` would draw the loaded ones anew
-    specialize(model.model, PackedModel)
-    specialize(model, PackedLanguageModel)
-    return model.eval().requires_grad_(False)
+    return loader.finish(model, cache)
+
+
+@torch.no_grad()
+def load_on_demand(stored: StoredModel, device: torch.device) -> Any:
+    """The model of `load`, with each decoder layer loaded when it is called and dropped when it returns.
+
+    On a GPU its matmuls are the reference's. Triton's would take minutes to compile for a few tokens, and `load`
+    compares them with that same reference before it uses them.
+    """
+    loader = _Loader(stored, device)
+    if device.type != "cpu":
+        loader = replace(loader, make_experts=ReferenceExperts, make_linear=ReferenceLinear)
+    model = loader.shell()
+    shared = {id(model.model.config): model.model.config}
+
+    def visit(index: int, blank: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        layer = copy.deepcopy(blank, dict(shared))
+        loader.fill_layer(layer, index)
+        loader.speed_up(model, layer)
+        return layer(*args, **kwargs)
+
+    blanks = copy.deepcopy(model.model.layers, dict(shared))
+    loader.finish(model)
+    for index, (layer, blank) in enumerate(zip(model.model.layers, blanks, strict=True)):
+        layer.forward = partial(visit, index, blank)
+    return model
 
 
 def kernels_used(model: nn.Module) -> list[str]:
@@ -81,37 +90,71 @@ def kernels_used(model: nn.Module) -> list[str]:
     return sorted({kernel for module in model.modules() if isinstance(kernel := getattr(module, "kernel", None), str)})
 
 
-def _load_outer(model: Any, stored: StoredModel, device: torch.device) -> None:
-    dtype = stored.checkpoint.dtype
-    weights = {name: each.to(dtype) if isinstance(each, Tensor) else each for name, each in stored.outer().items()}
-    _install_linears(model, weights, dtype, device)
-    fill(model, weights, dtype, dtype, device)
-    if stored.is_tied:
-        model.lm_head.weight = model.get_input_embeddings().weight
+@dataclass(frozen=True)
+class _Loader:
+    stored: StoredModel
+    device: torch.device
+    make_experts: Callable[[PackedWeight, PackedWeight], nn.Module] = prepare_experts
+    make_linear: Callable[[PackedWeight, Tensor | None], nn.Module] = prepare_linear
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.stored.checkpoint.dtype
 
-def _take_experts(
-    weights: dict[str, Weight], architecture: Architecture, dtype: torch.dtype, device: torch.device
-) -> nn.Module | None:
-    """A kernel's module for a layer's experts, if they are packed. They are taken out of `weights`."""
-    gate_up, down = weights.get(architecture.gate_up), weights.get(architecture.down)
-    if not isinstance(gate_up, PackedWeight) or not isinstance(down, PackedWeight):
-        return None
-    del weights[architecture.gate_up], weights[architecture.down]
-    return prepare_experts(_placed(gate_up, dtype, device), _placed(down, dtype, device))
+    def shell(self) -> Any:
+        """The model with all its weights but those of the decoder layers."""
+        stored, dtype = self.stored, self.dtype
+        model = stored.architecture.build(dtype)
+        model.name_or_path = model.model.name_or_path = model.config.name_or_path = stored.checkpoint.name
+        model.generation_config = read_generation_config(stored.checkpoint)
+        fill_buffers(model, self.device)
+        self._fill(model, {name: w.to(dtype) if isinstance(w, Tensor) else w for name, w in stored.outer().items()})
+        if stored.is_tied:
+            model.lm_head.weight = model.get_input_embeddings().weight
+        return model
 
+    def fill_layer(self, layer: nn.Module, index: int, cache: ExpertCache | None = None) -> None:
+        architecture, weights = self.stored.architecture, self.stored.layer(index)
+        if (experts := self.take_experts(weights)) is not None:
+            layer.set_submodule(architecture.experts, cache.adopt(index, experts) if cache else experts)
+        self._fill(layer, weights)
+        if index in architecture.moe_layers:
+            prepare_router(layer.get_submodule(architecture.router), architecture.top_k)
 
-def _install_linears(parent: nn.Module, weights: dict[str, Weight], dtype: torch.dtype, device: torch.device) -> None:
-    """Replace each plain Linear that is packed. A subclass, such as a router, has code of its own and is expanded."""
-    for name, module in list(parent.named_modules()):
-        weight = weights.get(f"{name}.weight")
-        if isinstance(weight, PackedWeight) and type(module) is nn.Linear:
-            del weights[f"{name}.weight"]
-            stored_bias = weights.pop(f"{name}.bias", None)
-            bias = stored_bias.to(device, dtype) if isinstance(stored_bias, Tensor) else None
-            parent.set_submodule(name, prepare_linear(_placed(weight, dtype, device), bias))
+    def finish(self, model: Any, cache: ExpertCache | None = None) -> Any:
+        model.expert_cache = cache
+        self.speed_up(model, model)
+        for module in model.modules():
+            module._is_hf_initialized = True  # or `init_weights` would draw the loaded ones anew
+        specialize(model.model, PackedModel)
+        specialize(model, PackedLanguageModel)
+        return model.eval().requires_grad_(False)
 
+    def speed_up(self, model: Any, part: nn.Module) -> None:
+        """Swap in the device's leaner modules. `part` is the model itself, or one of its layers."""
+        if self.device.type == "cpu":
+            streamline(model, part)
 
-def _placed(weight: PackedWeight, dtype: torch.dtype, device: torch.device) -> PackedWeight:
-    """With its scales in the model's dtype, as vLLM casts them."""
-    return PackedWeight(weight.words.to(device), weight.scales.to(device, dtype), weight.bits)
+    def take_experts(self, weights: dict[str, Weight]) -> nn.Module | None:
+        """A kernel's module for a layer's experts, if they are packed. They are taken out of `weights`."""
+        architecture = self.stored.architecture
+        gate_up, down = weights.get(architecture.gate_up), weights.get(architecture.down)
+        if not isinstance(gate_up, PackedWeight) or not isinstance(down, PackedWeight):
+            return None
+        del weights[architecture.gate_up], weights[architecture.down]
+        return self.make_experts(self._placed(gate_up), self._placed(down))
+
+    def _fill(self, parent: nn.Module, weights: dict[str, Weight]) -> None:
+        """A plain Linear stays packed. A subclass, such as a router, has code of its own and is expanded."""
+        for name, module in list(parent.named_modules()):
+            weight = weights.get(f"{name}.weight")
+            if isinstance(weight, PackedWeight) and type(module) is nn.Linear:
+                del weights[f"{name}.weight"]
+                stored_bias = weights.pop(f"{name}.bias", None)
+                bias = stored_bias.to(self.device, self.dtype) if isinstance(stored_bias, Tensor) else None
+                parent.set_submodule(name, self.make_linear(self._placed(weight), bias))
+        fill(parent, weights, self.dtype, self.dtype, self.device)
+
+    def _placed(self, weight: PackedWeight) -> PackedWeight:
+        """With its scales in the model's dtype, as vLLM casts them."""
+        return PackedWeight(weight.words.to(self.device), weight.scales.to(self.device, self.dtype), weight.bits)

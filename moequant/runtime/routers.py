@@ -18,7 +18,8 @@ _TRIAL_TOKENS = 64
 class Fp32Router(nn.Module):
     """Runs the router's own code in FP32. Every path to the experts passes here, so gradients are refused here."""
 
-    def forward(self, hidden: Tensor) -> Any:
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Some families keep the routing bias in the block, and pass it in."""
         if hidden.requires_grad and torch.is_grad_enabled():
             raise MoequantError(
                 "packed weights pass no gradients: run under torch.no_grad(), or train the model that "
@@ -26,12 +27,12 @@ class Fp32Router(nn.Module):
             )
         device = "cpu" if hidden.is_cpu else "cuda"
         if not torch.is_autocast_enabled(device):
-            return self._route(hidden.float())
+            return self._route(hidden.float(), *args, **kwargs)
         with torch.autocast(device, enabled=False):
-            return self._route(hidden.float())
+            return self._route(hidden.float(), *args, **kwargs)
 
-    def _route(self, hidden: Tensor) -> Any:
-        return super().forward(hidden)
+    def _route(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(hidden, *args, **kwargs)
 
 
 class KernelRouter(Fp32Router):

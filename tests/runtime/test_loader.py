@@ -11,9 +11,11 @@ from transformers import AutoModelForCausalLM
 
 import moequant
 from moequant import MoequantError
+from moequant.checkpoint.reader import Checkpoint
 from moequant.kernels import dispatch
+from moequant.models.stored import StoredModel
 from moequant.runtime.cpu_layers import LeanAttention
-from moequant.runtime.loader import kernels_used
+from moequant.runtime.loader import kernels_used, load_on_demand
 from moequant.runtime.routers import KernelRouter
 from tests.reference import dequantized_copy, distance, stock_logits
 from tests.runtime.repacking import repacked
@@ -203,6 +205,28 @@ def test_generation_settings_come_from_their_file_or_else_the_config(quantized, 
         moequant.load(folder, "cpu")
     file.unlink()
     assert moequant.load(folder, "cpu").generation_config.eos_token_id == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("minimax_m2", {"num_local_experts": 8, "head_dim": 64}),
+        ("afmoe", {"num_experts": 8, "moe_intermediate_size": 64, "head_dim": 64}),
+    ],
+)
+def test_a_router_that_is_handed_its_bias(source, tmp_path, family, settings):
+    output = moequant.quantize(source(family, **settings), tmp_path / "w4", recipe="rtn").path
+    ours = moequant.load(retyped(output, tmp_path / "fp32", "float32"), "cpu")
+    stock = AutoModelForCausalLM.from_pretrained(dequantized_copy(output, tmp_path / "plain"), dtype="float32")
+    assert_same_generation(ours, stock, input_ids=random_ids(1))
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_next"])
+def test_loading_on_demand_gives_the_same_and_keeps_no_layer(quantized, family):
+    output = quantized(family, dense_bits=4)
+    on_demand = load_on_demand(StoredModel(Checkpoint(output)), torch.device("cpu"))
+    assert_same_generation(on_demand, moequant.load(output, "cpu"), input_ids=random_ids(1))
+    assert all(weight.is_meta for weight in on_demand.model.layers.state_dict().values())
 
 
 def test_a_missing_tensor_is_named(quantized, tmp_path):

@@ -1,24 +1,82 @@
 """A checkpoint of any shape with random weights, and random tokens to calibrate it on."""
 
 import json
+from collections import ChainMap
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from transformers import AutoModelForCausalLM
+from safetensors.torch import save_file
 
 from moequant.calibration.windows import DEFAULT_SEQ_LEN
+from moequant.checkpoint.tensor_files import INDEX
 from moequant.models.architecture import Architecture
+from moequant.models.stored import EMBEDDING, disk_name, expert_modules
 from moequant.plan import token_budget
+
+_SHARD_ELEMENTS = 1 << 29
+_WRITERS = 4
 
 
 def write_random_model(folder, config, samples=None, device="cpu"):
-    """Returns the options that calibrate it, by default on as many tokens as a trained model of its shape gets."""
-    torch.manual_seed(0)
-    with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    torch.nn.init.normal_(model.get_input_embeddings().weight)  # so that tokens differ, and reach every expert
-    model.save_pretrained(folder)
-    samples = samples or token_budget(Architecture(config.to_dict())) // DEFAULT_SEQ_LEN
-    rows = torch.randint(config.vocab_size, (samples, DEFAULT_SEQ_LEN)).tolist()
-    data = folder.with_name("ids.jsonl")
-    data.write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
+    """Returns the options that calibrate it, by default on as many tokens as a trained model of its shape gets.
+
+    The weights are drawn on `device` a shard at a time, so the model need not fit in memory.
+    """
+    config.dtype = torch.bfloat16
+    config.save_pretrained(folder)
+    architecture = Architecture(config.to_dict())
+
+    def write_shard(number, shapes):
+        generator = torch.Generator(device).manual_seed(number)
+        weights = {name: _random_weight(name, shape, config.initializer_range, generator) for name, shape in shapes}
+        save_file(weights, folder / (file := f"model-{number + 1:05d}.safetensors"), {"format": "pt"})
+        return dict.fromkeys(weights, file)
+
+    shards = list(_shards(_shapes_on_disk(architecture)))
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        files = dict(ChainMap(*pool.map(write_shard, range(len(shards)), shards)))
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+    samples = samples or token_budget(architecture) // DEFAULT_SEQ_LEN
+    rows = torch.randint(config.vocab_size, (samples, DEFAULT_SEQ_LEN), generator=torch.Generator().manual_seed(0))
+    data = folder.with_name(f"{folder.name}-ids.jsonl")
+    data.write_text("\n".join(json.dumps({"input_ids": row}) for row in rows.tolist()))
     return {"data": data, "samples": samples, "seq_len": DEFAULT_SEQ_LEN}
+
+
+def _shapes_on_disk(architecture):
+    """Names and shapes, with the experts one by one as models are published."""
+    outer = {name: w for name, w in architecture.skeleton.state_dict().items() if not name.startswith("model.layers.")}
+    if architecture.config.tie_word_embeddings:
+        del outer["lm_head.weight"]
+    yield from ((name, weight.shape) for name, weight in outer.items())
+    inward = architecture.expert_width, architecture.hidden_size
+    for index, layer in enumerate(architecture.layers):
+        shapes = {
+            disk_name(architecture, name): weight.shape
+            for name, weight in layer.state_dict().items()
+            if name not in (architecture.gate_up, architecture.down)
+        }
+        for expert in range(architecture.num_experts) if index in architecture.moe_layers else ():
+            names = (f"{module}.weight" for module in expert_modules(architecture, expert))
+            shapes |= dict(zip(names, (inward, inward, inward[::-1]), strict=True))
+        yield from ((f"model.layers.{index}.{name}", shape) for name, shape in shapes.items())
+
+
+def _shards(shapes):
+    shard, elements = [], 0
+    for name, shape in shapes:
+        if elements > _SHARD_ELEMENTS:
+            yield shard
+            shard, elements = [], 0
+        shard.append((name, shape))
+        elements += torch.Size(shape).numel()
+    yield shard
+
+
+def _random_weight(name, shape, deviation, generator):
+    if len(shape) == 1:
+        return torch.full(shape, 0.0 if name.endswith("bias") else 1.0, dtype=torch.bfloat16)
+    weight = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
+    # A large embedding keeps the tokens apart, so that they reach every expert.
+    return weight.normal_(std=1.0 if name == EMBEDDING else deviation, generator=generator).cpu()

@@ -6,10 +6,13 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from moequant.errors import MoequantError
 from moequant.launch import current_launch
 
+HOST = torch.device("cpu")
+_PINNED_BYTES = 32 << 20  # at a time: pinning is slow, and torch reuses the buffers that it has pinned
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By controller, which version 2 leaves unnamed: the files of the limit and the usage, and the prefix in memory.stat.
 _CGROUP_FILES = {
@@ -47,6 +50,15 @@ def limit_kernel_caches() -> None:
     last 1,024 shapes, which costs over a gigabyte and saves no time. It reads these at its first 16-bit product."""
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, "64")
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy on a GPU of a tensor on the host. It goes through pinned memory, so the host does not wait for the GPU."""
+    copy = torch.empty_like(tensor, device=device, memory_format=torch.contiguous_format)
+    step = _PINNED_BYTES // tensor.itemsize
+    for piece, place in zip(tensor.reshape(-1).split(step), copy.view(-1).split(step), strict=True):
+        place.copy_(piece.pin_memory(), non_blocking=True)
+    return copy
 
 
 def free_memory(device: torch.device) -> int:

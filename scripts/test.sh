@@ -2,9 +2,7 @@
 # Install everything, stock vLLM included, and run the tests. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-if [[ $(uname -sm) == "Linux x86_64" ]]; then
-  scripts/setup_vllm.sh
-  export MOEQUANT_VLLM_PYTHON=$PWD/.venv-vllm/bin/python
-fi
+MOEQUANT_VLLM_PYTHON=${MOEQUANT_VLLM_PYTHON:-$(scripts/setup_vllm.sh)}
+export MOEQUANT_VLLM_PYTHON
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}  # the tensors are tiny, and threads that wait for each other only cost time
 exec scripts/setup.sh pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

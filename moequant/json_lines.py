@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -9,6 +10,9 @@ from typing import Any, TextIO
 from moequant.errors import MoequantError
 
 _LINE_LIMIT = 256_000_000  # characters
+# The parser goes as deep as the C stack allows, but what copies, prints or renders its result stops at 1,000 frames.
+_DEPTH_LIMIT = 100
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|(?P<opening>[\[{])|(?P<closing>[\]}])')
 
 
 @contextlib.contextmanager
@@ -31,11 +35,24 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    if (position := _first_too_deep(text)) is not None:
+        line = first_line + text.count("\n", 0, position)
+        raise MoequantError(f"{path}, line {line}: the JSON is nested too deeply, past {_DEPTH_LIMIT} levels")
     try:
         return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
         raise MoequantError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON: {error.msg}") from error
     except ValueError as error:
         raise MoequantError(f"{path}, line {first_line}: a number has too many digits") from error
-    except RecursionError as error:
-        raise MoequantError(f"{path}, line {first_line}: the JSON is nested too deeply") from error
+
+
+def _first_too_deep(text: str) -> int | None:
+    """The position of the first bracket past the limit. Those inside strings do not count."""
+    if text.count("[") + text.count("{") <= _DEPTH_LIMIT:
+        return None
+    depth = 0
+    for token in _STRING_OR_BRACKET.finditer(text):
+        depth += (token.lastgroup == "opening") - (token.lastgroup == "closing")
+        if depth > _DEPTH_LIMIT:
+            return token.start()
+    return None

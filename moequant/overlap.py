@@ -3,9 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self, TypeVar
-
-Value = TypeVar("Value")
+from typing import Any, Self
 
 
 class Background:
@@ -35,7 +33,7 @@ class Background:
         while self._started:
             self._started.popleft().result()
 
-    def read_ahead(self, read: Callable[[int], Value], indices: Sequence[int]) -> Iterator[Value]:
+    def read_ahead[Value](self, read: Callable[[int], Value], indices: Sequence[int]) -> Iterator[Value]:
         """`read` of each index, staying one ahead. No reference is kept to a value that has been handed over."""
         if not self._thread:
             yield from map(read, indices)

@@ -2,13 +2,10 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
-
-Step = TypeVar("Step")
 
 
 class Progress:
-    def track(self, steps: Sequence[Step], description: str) -> Iterable[Step]:
+    def track[Step](self, steps: Sequence[Step], description: str) -> Iterable[Step]:
         """Yield the steps, each of which takes about as long as the next."""
         return steps
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,8 +20,6 @@ from torch import Tensor
 from moequant.devices import choose_device
 from moequant.errors import MoequantError
 from moequant.launch import Launch, ReportedByFirstRank, current_launch
-
-Value = TypeVar("Value")
 
 _CONNECTING = timedelta(minutes=10)  # also for one transfer over nccl
 _WAITING = timedelta(hours=24)  # at a meeting: rank 0 may be downloading or verifying a terabyte
@@ -86,11 +84,11 @@ class Ranks:
     def barrier(self) -> None:
         self.gather(None)
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Every rank's value. They are pickled, so tensors among them should be small and on the host."""
         return [value] if self.count == 1 else self._meet(value)
 
-    def from_first(self, compute: Callable[[], Value]) -> Value:
+    def from_first[Value](self, compute: Callable[[], Value]) -> Value:
         """Only rank 0 calls `compute`, and all get its result."""
         values: list[Any] = self.gather(compute() if self.is_first else None)
         return values[0]
@@ -173,7 +171,7 @@ class Ranks:
             # The default group stays for the life of the process: a second one would find the first one's addresses.
             if not dist.is_initialized():
                 dist.init_process_group("gloo", timeout=_CONNECTING)
-                atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+                atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
             self._gloo = dist.new_group(backend="gloo", timeout=_CONNECTING)
         except (RuntimeError, ValueError) as error:
             reason = str(error).partition("\n")[0]

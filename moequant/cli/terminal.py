@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from moequant.errors import MoequantError
-from moequant.progress import Progress, Step
+from moequant.progress import Progress
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -17,7 +17,7 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 class TerminalProgress(Progress):
     """A bar with the time left. In a log file, a line now and then."""
 
-    def track(self, steps: Sequence[Step], description: str) -> Iterable[Step]:
+    def track[Step](self, steps: Sequence[Step], description: str) -> Iterable[Step]:
         from tqdm import tqdm
 
         layout = "{desc} {bar:24} {n}/{total}, {elapsed} so far, {remaining} left"

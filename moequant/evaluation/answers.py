@@ -38,7 +38,7 @@ def collect_answers(
         return
     with backend.open(model, everything) as language_model:
         for task, pending in missing.items():
-            for part in progress.track(_parts(pending), f"{task} on {name}"):
+            for part in progress.track(_parts(pending, backend.loads_for_each_call), f"{task} on {name}"):
                 keys, asked = zip(*part, strict=True)
                 torch.manual_seed(int(keys[0][:8], 16))  # for tasks that sample
                 answers = getattr(language_model, asked[0].request_type)(list(asked), disable_tqdm=True)
@@ -51,14 +51,14 @@ def _missing(requests: Sequence[Any], cache: ResultCache) -> list[tuple[str, Any
     return [pair for pair in zip(request_keys(requests), requests, strict=True) if pair[0] not in cache.values]
 
 
-def _parts(pending: list[tuple[str, Any]]) -> list[list[tuple[str, Any]]]:
+def _parts(pending: list[tuple[str, Any]], at_once: bool) -> list[list[tuple[str, Any]]]:
     """Whole questions of one request type, in order. Larger parts share more, and smaller ones lose less."""
     parts = []
     for kind in dict.fromkeys(request.request_type for _, request in pending):
         of_kind = (pair for pair in pending if pair[1].request_type == kind)
         questions = [list(each) for _, each in itertools.groupby(of_kind, lambda p: (p[1].task_name, p[1].doc_id))]
-        size = 32 * min(max(len(questions) // 512, 1), 8)
-        parts += [list(itertools.chain(*questions[start : start + size])) for start in range(0, len(questions), size)]
+        size = len(questions) if at_once else 32 * min(max(len(questions) // 512, 1), 8)
+        parts += [list(itertools.chain(*part)) for part in itertools.batched(questions, size)]
     return parts
 
 

@@ -12,7 +12,7 @@ import torch
 
 from moequant.devices import compute_dtype, free_memory
 from moequant.errors import MoequantError
-from moequant.evaluation.vllm_args import parse_vllm_args
+from moequant.evaluation.vllm_args import missing_vllm, parse_vllm_args
 from moequant.models.attention import use_grouped_decoding
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
@@ -24,6 +24,8 @@ _GENERATION_ROWS = 16
 
 class TransformersBackend:
     """Packed weights are expanded, so that all models share one arithmetic and only their weights differ."""
+
+    loads_for_each_call = False
 
     def __init__(self, source: StoredModel, device: torch.device, trust_remote_code: bool) -> None:
         self._device = device
@@ -57,11 +59,13 @@ class VllmBackend:
         try:
             release = version("vllm")  # lm-eval asks by this name too
         except PackageNotFoundError as error:
-            raise MoequantError("--backend vllm needs vLLM in this environment: pip install vllm") from error
+            raise missing_vllm() from error
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # standard output is for results
         source.checkpoint.tokenizer(trust_remote_code)  # so that a missing one is named before any long work
         self._source = source
         self._arguments = {"trust_remote_code": trust_remote_code, **arguments}
+        # With data parallelism lm-eval keeps no engine: each call starts Ray workers, which load the model and end.
+        self.loads_for_each_call = arguments.get("data_parallel_size", 1) != 1
         self.settings: dict[str, Any] = {
             "backend": "vllm",
             "lm_eval": version("lm_eval"),
@@ -73,15 +77,18 @@ class VllmBackend:
     def open(self, model: StoredModel, requests: Sequence[Any]) -> Iterator[Any]:
         from lm_eval.models.vllm_causallms import VLLM
 
-        arguments = {"tokenizer": str(self._source.checkpoint.folder), "max_model_len": self._longest(requests)}
+        arguments: dict[str, Any] = {"tokenizer": str(self._source.checkpoint.folder)}
+        if self._arguments.get("max_length") is None:  # lm-eval's other name for it; it refuses both at once
+            arguments["max_model_len"] = self._longest(requests)
         try:
             language_model = VLLM(str(model.checkpoint.folder), **arguments | self._arguments)
-        except (TypeError, ValueError, RuntimeError) as error:
+        except (AssertionError, ImportError, TypeError, ValueError, RuntimeError) as error:
             raise MoequantError(f"vLLM cannot load {model.checkpoint.name}: {error}") from error
         try:
             yield language_model
         finally:
-            language_model.model.llm_engine.engine_core.shutdown()
+            if not self.loads_for_each_call:
+                language_model.model.llm_engine.engine_core.shutdown()
 
     def _longest(self, requests: Sequence[Any]) -> int:
         """vLLM would reserve room for the model's longest context. No text has more tokens than bytes."""

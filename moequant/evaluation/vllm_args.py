@@ -1,6 +1,7 @@
-"""`--vllm-args`, for `eval` and `bench`. lm-eval's parser is not used, since `bench` runs without lm-eval."""
+"""`--backend vllm` and `--vllm-args`, for `eval` and `bench`. Not lm-eval's parser: `bench` runs without it."""
 
 import contextlib
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +10,22 @@ import yaml
 from moequant.errors import MoequantError
 
 
+def missing_vllm() -> MoequantError:
+    remedy = "pip install vllm"
+    if sys.version_info >= (3, 15):
+        remedy = "it has no build for Python 3.15 or later, so install vllm and moequant on Python 3.14"
+    return MoequantError(f"--backend vllm needs vLLM in this environment: {remedy}")
+
+
 def parse_vllm_args(arguments: str | Mapping[str, Any] | None) -> dict[str, Any]:
     """From "KEY=VALUE,KEY=VALUE". A mapping is taken as it is."""
-    if not isinstance(arguments, str):
-        return dict(arguments or {})
+    parsed = _pairs(arguments) if isinstance(arguments, str) else dict(arguments or {})
+    if "model" in parsed:  # lm-eval would pass it on, and score that one model under every name
+        raise MoequantError("--vllm-args cannot set model: the models are the command's arguments")
+    return parsed
+
+
+def _pairs(arguments: str) -> dict[str, Any]:
     try:
         return {key.strip(): _value(value) for key, value in (each.split("=", 1) for each in arguments.split(","))}
     except (ValueError, yaml.YAMLError) as error:

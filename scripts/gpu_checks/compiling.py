@@ -77,7 +77,7 @@ def inspect(kernel):
         "spilled_bytes": stack,
         "shared_bytes": kernel.metadata.shared,
         "atomics": sum(opcode.startswith(("ATOMG", "RED.", "REDG", "ATOM.")) for _, opcode, _ in code),
-        "wide_copies": sum(opcode.startswith("LDGSTS") and opcode.endswith(".128") for _, opcode, _ in code),
+        "wide_loads": sum(opcode.startswith("LDG") and ".128" in opcode for _, opcode, _ in code),
         "loop": dict(Counter(opcode.split(".")[0] for opcode, _ in loop or unrolled)),
         "races": operand_races(2 * (loop or [])) + operand_races(line[1:] for line in code),
     }
@@ -114,11 +114,11 @@ def faults(report, gpu):
         "has atomics, so its results can vary": report["atomics"],
         "overwrites the operands of an unfinished wgmma": report["races"],
     }
-    if report["kernel"] in ("_gate_up", "_down", "_linear", "_product"):
-        instruction = "HGMMA" if gpu.capability == 90 and report["kernel"] == "_product" else "HMMA"
+    if report["kernel"] in ("_gate_up", "_down", "_linear", "_matmul"):
+        instruction = "HGMMA" if gpu.capability == 90 and report["kernel"] == "_matmul" else "HMMA"
         found |= {
             f"has no {instruction} in its loop": instruction not in loop,
-            "has no asynchronous 16-byte loads": not report["wide_copies"],
+            "has no 16-byte loads": not report["wide_loads"],
             "moves weights between lanes": loop.keys() & {"STS", "STSM", "SHFL"},
             "converts integers to floats": loop.keys() & {"I2F", "I2FP"},
         }

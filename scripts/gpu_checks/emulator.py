@@ -20,7 +20,7 @@ from triton.runtime.jit import JITFunction
 
 from moequant.algorithms import first_use
 from moequant.kernels import dispatch
-from moequant.kernels.gpu import decode, tiles
+from moequant.kernels.gpu import launching, tiles
 
 GPUS = {
     "A100": tiles.Gpu(capability=80, processors=108, shared_bytes=163 * 1024),
@@ -40,8 +40,8 @@ def emulated_gpu():
             (InterpreterBuilder, "create_dot", _dot),
             (InterpreterBuilder, "cast_impl", _cast),
             (interpreter, "_patch_lang_tensor", _patch_tensor),
-            (decode, "gdc_launch_dependents", lambda: None),  # launches never overlap here
-            (decode, "gdc_wait", lambda: None),
+            (launching, "gdc_launch_dependents", lambda: None),  # launches never overlap here
+            (launching, "gdc_wait", lambda: None),
             (tiles, "describe", lambda device: GPUS["H100"]),
             (dispatch, "_on_gpu", lambda device: True),
             (dispatch, "_verdicts", {}),
@@ -141,11 +141,27 @@ def run_ptx(ptx, registers):
         operation, target, *operands = re.findall(r"\{.*?\}|[^\s,]+", statement)
         if operation == ".reg":
             continue
+        if operation.startswith("mma.sync"):
+            _mma(registers, "bf16" in operation, *(names.strip("{}").split(", ") for names in (target, *operands)))
+            continue
         result = _INSTRUCTIONS[operation](*map(value, operands))
         if target.startswith("{"):
             registers.update(zip(target.strip("{}").split(", "), _halves(result), strict=True))
         else:
             registers[target] = result
+
+
+def _mma(registers, bf16, targets, left, right, addends):
+    """m16n8k16, as in the PTX manual: lane 4 g + t has columns 2 t and 2 t + 1 of row g of each 8 x 8."""
+
+    def square(name):
+        bits = np.stack(_halves(registers[name]), -1).reshape(-1, 8, 8)  # [warp, g, (t e)]
+        return _from_bf16(bits) if bf16 else bits.view(np.float16).astype(np.float32)
+
+    a, b = list(map(square, left)), [square(name).mT for name in right]
+    halves = [(a[r] @ b[0] + a[r + 2] @ b[1]).reshape(-1, 2) for r in (0, 1)]  # each [thread, e]
+    sums = [registers[name].view(np.float32) + halves[i // 2][:, i % 2] for i, name in enumerate(addends)]
+    registers.update(zip(targets, (each.view(np.uint32) for each in sums), strict=True))
 
 
 def _halves(words):

@@ -34,12 +34,12 @@ def test_every_kernel_fits_and_feeds_the_tensor_cores_from_registers(all_reports
 
 
 SOUND = {
-    "kernel": "_product",
+    "kernel": "_matmul",
     "spilled_bytes": 0,
     "shared_bytes": 1024,
     "atomics": 0,
     "races": 0,
-    "wide_copies": 4,
+    "wide_loads": 4,
     "loop": {"HGMMA": 8},
 }
 
@@ -52,7 +52,7 @@ SOUND = {
         {"atomics": 1},
         {"races": 1},
         {"loop": {"HMMA": 8}},
-        {"wide_copies": 0},
+        {"wide_loads": 0},
         {"loop": SOUND["loop"] | {"STS": 32}},
         {"loop": SOUND["loop"] | {"I2F": 32}},
     ],

@@ -145,7 +145,7 @@ def test_the_sort_is_stable_and_its_tiles_cover_it(gpu, pairs, experts, tile_tok
     assert (table[:, 2] - table[:, 1]).max() <= tile_tokens
 
 
-@pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (8, 2), (9, 4), (4096, 4)])
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (8, 2), (9, 4), (4096, 5)])
 @pytest.mark.parametrize("experts", [8, 256])
 def test_launches_are_few_and_need_no_values_on_the_host(tokens, launches, experts):
     """Tensors on the meta device have no values, so any attempt to read one back would fail."""

@@ -85,36 +85,52 @@ def _strips(values: Tensor, columns: int, gated: bool) -> Tensor:
 
 
 @triton.constexpr_function
-def expansion_ptx(bf16: bool, bits: int) -> str:
-    """PTX from a scale ($8) and a word ($9, with its high nibbles in $10) to eight weights ($0 to $7).
-
-    Integer-to-float conversion is slow, so there is none. ORing a nibble into the mantissa of `base` gives base +
-    nibble; lop3 with 0xea is (a & b) | c. `offset` is -(base + 8) for 4 bits and -(17 base + 128) for 8. Adding it is
-    exact, so only the product with the scale rounds. All steps are fmas: sm_80 has no other packed bf16 arithmetic.
-    """
+def constants_ptx(bf16: bool, bits: int) -> str:
+    """The registers that `codes_ptx` needs. `offset` is -(base + 8) for 4 bits and -(17 base + 128) for 8."""
     if bf16:  # base = 128
-        fma, base, one, sixteen, offset = "fma.rn.bf16x2", "4300", "3f80", "4180", "c308" if bits == 4 else "c510"
+        base, one, sixteen, offset = "4300", "3f80", "4180", "c308" if bits == 4 else "c510"
     else:  # base = 1024
-        fma, base, one, sixteen, offset = "fma.rn.f16x2", "6400", "3c00", "4c00", "e408" if bits == 4 else "f448"
-    ptx = f"""{{
-        .reg .b32 base, one, sixteen, offset, zero, scale, pair, high;
+        base, one, sixteen, offset = "6400", "3c00", "4c00", "e408" if bits == 4 else "f448"
+    return f"""
+        .reg .b32 base, one, sixteen, offset, high;
         mov.b32 base, 0x{base}{base};
         mov.b32 one, 0x{one}{one};
         mov.b32 sixteen, 0x{sixteen}{sixteen};
-        mov.b32 offset, 0x{offset}{offset};
+        mov.b32 offset, 0x{offset}{offset};"""
+
+
+@triton.constexpr_function
+def codes_ptx(bf16: bool, bits: int, target: str, word: str, high_word: str, j: int) -> str:
+    """PTX that puts the signed codes of a word's pair `j` into `target`, as two exact 16-bit floats.
+
+    Integer-to-float conversion is slow, so there is none. ORing a nibble into the mantissa of `base` gives base +
+    nibble; lop3 with 0xea is (a & b) | c. All steps are fmas: sm_80 has no other packed bf16 arithmetic.
+    """
+    ptx = f"""
+        shr.u32 high, {high_word}, {4 * j};
+        lop3.b32 high, high, 0x000f000f, base, 0xea;
+        {_fma(bf16)} high, high, sixteen, offset;"""
+    return f"""{ptx if bits == 8 else ""}
+        shr.u32 {target}, {word}, {4 * j};
+        lop3.b32 {target}, {target}, 0x000f000f, base, 0xea;
+        {_fma(bf16)} {target}, {target}, one, {"offset" if bits == 4 else "high"};"""
+
+
+@triton.constexpr_function
+def _fma(bf16: bool) -> str:
+    return "fma.rn.bf16x2" if bf16 else "fma.rn.f16x2"
+
+
+@triton.constexpr_function
+def dequantize_ptx(bf16: bool, bits: int) -> str:
+    """PTX from a scale ($8) and a word ($9, with its high nibbles in $10) to eight weights ($0 to $7)."""
+    ptx = f"""{{{constants_ptx(bf16, bits)}
+        .reg .b32 zero, scale, pair;
         mov.b32 zero, 0x80008000;
         mov.b32 scale, {{$8, $8}};"""
     for j in range(4):
-        if bits == 8:
-            ptx += f"""
-        shr.u32 high, $10, {4 * j};
-        lop3.b32 high, high, 0x000f000f, base, 0xea;
-        {fma} high, high, sixteen, offset;"""
-        ptx += f"""
-        shr.u32 pair, $9, {4 * j};
-        lop3.b32 pair, pair, 0x000f000f, base, 0xea;
-        {fma} pair, pair, one, {"offset" if bits == 4 else "high"};
-        {fma} pair, pair, scale, zero;
+        ptx += f"""{codes_ptx(bf16, bits, "pair", "$9", "$10", j)}
+        {_fma(bf16)} pair, pair, scale, zero;
         mov.b32 {{${2 * j}, ${2 * j + 1}}}, pair;"""
     return ptx + "}"
 
@@ -146,7 +162,7 @@ def load_blocks(  # type: ignore[no-untyped-def]
     scale = tl.join(pair.to(tl.int16), (pair >> 16).to(tl.int16)).to(scales.dtype.element_ty, bitcast=True)
 
     w = tl.inline_asm_elementwise(
-        expansion_ptx(scale.dtype == tl.bfloat16, BITS),
+        dequantize_ptx(scale.dtype == tl.bfloat16, BITS),
         "=h,=h,=h,=h,=h,=h,=h,=h,h,r,r",
         [scale, low, high],
         [scale.dtype, scale.dtype, scale.dtype, scale.dtype, scale.dtype, scale.dtype, scale.dtype, scale.dtype],

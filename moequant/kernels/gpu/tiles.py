@@ -33,6 +33,8 @@ class Tile:
     blocks: int  # of 64 columns, for each warp in each turn of the loop: 1 or 2
     warps: int
     stages: int  # of the copy pipeline
+    narrower: tuple[int, ...] = ()  # token counts with a loop of their own, for experts that do not fill the tile
+    registers: int | None = None  # a limit for each thread, so that more programs fit on a multiprocessor
 
     @property
     def decodes(self) -> bool:
@@ -47,11 +49,10 @@ class Tile:
         holds_last_stage = gpu.capability == 90 and not self.decodes  # wgmma reads its inputs in place
         fitting = (gpu.shared_bytes - 2048) // stage_bytes + (0 if holds_last_stage else 1)
         return {
-            "TOKENS": self.tokens,
             "UNROLL": self.blocks,
             "num_warps": self.warps,
             "num_stages": min(self.stages, fitting),
-            "enable_fp_fusion": True,
+            "maxnreg": self.registers,
         }
 
 
@@ -64,8 +65,10 @@ class Plan(NamedTuple):
 
 # Two blocks a turn, always. Around a single dot, Triton 3.6 overwrites weights that an unfinished wgmma is still
 # reading, and for mma.sync it spreads the warps along the tokens, which sends the weights through shared memory again.
-NARROW = Tile(rows=16, tokens=DECODE_TOKENS, blocks=2, warps=4, stages=4)
-WIDE = Tile(rows=16, tokens=DECODE_TOKENS, blocks=2, warps=8, stages=4)  # when there are few strips to go round
+NARROW = Tile(rows=16, tokens=DECODE_TOKENS, blocks=4, warps=4, stages=2, registers=80)
+WIDE = Tile(
+    rows=16, tokens=DECODE_TOKENS, blocks=4, warps=16, stages=2, registers=128
+)  # when there are few strips to go round
 SMALL_GROUPED = (
     Tile(rows=64, tokens=16, blocks=2, warps=4, stages=4),
     Tile(rows=128, tokens=32, blocks=2, warps=8, stages=4),

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,8 +17,8 @@ from moequant.kernels.routing import Routing
 from scripts.gpu_checks import peers, tuning
 from scripts.gpu_checks.emulator import emulated_gpu
 from scripts.gpu_checks.problems import SHAPES, random_inputs, random_layer, worst_error
-from scripts.gpu_checks.timing import microseconds
-from scripts.gpu_checks.workers import failure
+from scripts.gpu_checks.timing import time_calls
+from scripts.gpu_checks.workers import ALONE, failure
 
 # Each is built from (gate_up, down, the vllm folder). Given a token count and top-k it returns its variants by name,
 # as functions of (hidden, ids, weights). All get the same weights and routing, and none is timed routing.
@@ -29,7 +30,8 @@ CONTENDERS = {
     "vllm bf16": peers.VllmBf16,
     "vllm int4": peers.VllmInt4,
 }
-COMPARED_TOKENS = 48  # the reference is slow
+COMPARED_TOKENS = 16  # the reference is slow
+L2_BYTES = 64e6  # no card has much more
 
 
 class Settings(NamedTuple):
@@ -59,9 +61,14 @@ def describe_machine(settings):
             "memory_bytes": 0 if settings.rehearse else torch.cuda.mem_get_info(device)[0],
             "torch": torch.__version__,
             "triton": triton.__version__,
-            "copy_bytes_per_us": 2 * large.nbytes / microseconds(large.clone, device)[0],
-            "bf16_flops_per_us": 2 * side**3 / microseconds(lambda: matrix @ matrix, device)[0],
+            "copy_bytes_per_us": 2 * large.nbytes / _rate_time(large.clone, device),
+            "bf16_flops_per_us": 2 * side**3 / _rate_time(lambda: matrix @ matrix, device),
         }
+
+
+def _rate_time(call, device):
+    call()
+    return time_calls([call], device).microseconds
 
 
 def check_format(settings, dtype, bits, group_size):
@@ -76,46 +83,101 @@ def check_format(settings, dtype, bits, group_size):
         yield {"dtype": str(dtype), "bits": bits, "group_size": group_size, "kernels": [m.kernel for m in modules]}
 
 
-def measure(settings, name, shapes, timed):
-    """The error of each of a contender's variants on each problem and, if `timed`, its time."""
+def measure(settings, name, model, shape):
+    """The error and the time of each of a contender's variants on each problem."""
+    return _measure(settings, name, CONTENDERS[name], model, shape)
+
+
+def tune(settings, part, model, shape):
+    """Likewise for a slice of the candidate tiles."""
+    return _measure(settings, "candidates", functools.partial(tuning.Candidates, part), model, shape)
+
+
+def _measure(settings, name, build, model, shape):
+    about = {"contender": name, "model": model}
     with settings.device() as device, torch.no_grad():
-        for model, shape in shapes.items():
-            for signed in (True, False):  # the second only to tell whether negative scales are what it gets wrong
-                torch.manual_seed(0)
-                layer = random_layer(shape, device=device, signed=signed)
-                contender, any_right = CONTENDERS[name](*layer, settings.vllm), False
-                about = {"contender": name, "model": model, "signed_scales": signed, "notes": contender.notes}
-                for tokens, skewed in itertools.product(settings.tokens, (False, True)):
-                    torch.manual_seed(tokens)
-                    inputs = random_inputs(shape, tokens, skewed, device=device)
-                    problem = about | {"tokens": tokens, "routing": "skewed" if skewed else "even"}
-                    for result in _try_variants(contender, layer, inputs, timed):
-                        any_right |= result.get("right", False)
-                        yield problem | _least_work(layer, inputs[1]) | result
-                if any_right:
-                    break
+        for signed in (True, False):  # the second only to tell whether negative scales are what it gets wrong
+            layer = functools.partial(_layer, shape, device, signed)
+            problems = [_Problem(shape, *case, device) for case in itertools.product(settings.tokens, (False, True))]
+            checks = list(_check(build, layer(), settings, problems))
+            yield from (about | {"signed_scales": signed} | check for check in checks if not check.get("right"))
+            if not checks or any(check.get("right") for check in checks):
+                break
+        else:
+            return
+        torch.cuda.empty_cache()
+        yield ALONE
+        weights = layer()
+        # Calls take turns among copies, so that no weight is still in L2 when it is next read.
+        token_bytes = shape.top_k * _expert_bytes(weights) * (4 if "bf16" in name else 1)
+        count = 1 if settings.rehearse else min(16, math.ceil(2 * L2_BYTES / token_bytes))
+        copies = [build(*weights, settings.vllm) for _ in range(count)]
+        for problem in problems:
+            for record in _time(copies, problem, weights):
+                yield about | {"signed_scales": signed} | record
 
 
-def _least_work(layer, ids):
-    expert_bytes = sum(weight.words[0].nbytes + weight.scales[0].nbytes for weight in layer)
-    expert_weights = sum(weight.shape[1] * weight.shape[2] for weight in layer)
-    return {"weight_bytes": len(ids.unique()) * expert_bytes, "flops": 2 * ids.numel() * expert_weights}
+def _layer(shape, device, signed):
+    torch.manual_seed(0)
+    return random_layer(shape, device=device, signed=signed)
 
 
-def _try_variants(contender, layer, inputs, timed):
-    hidden, ids, weights = inputs
-    rows = torch.linspace(0, len(ids) - 1, min(len(ids), COMPARED_TOKENS), device=ids.device).long()
-    expected = ReferenceExperts(*layer)(hidden[rows].float(), ids[rows], weights[rows])
-    ids = ids.int()  # as vLLM's routers give them, so that no peer is timed converting
-    for variant, function in contender.variants(*ids.shape).items():
-        call = functools.partial(function, hidden, ids, weights)
-        try:
-            first = call().clone()
-            took, second = microseconds(call, hidden.device) if timed else (None, call())
-            error = max(worst_error(out[rows], expected) for out in (first, second))
-            result = {"right": error < dispatch.TOLERANCE, "error": min(error, 1e9), "microseconds": took}
-            yield {"variant": variant, "repeats_exactly": torch.equal(first, second), **result}
-        except Exception as error:
-            if hidden.is_cuda:
-                torch.cuda.synchronize()  # raises, and ends the job, if the device is lost to this process
-            yield {"variant": variant, **failure(error)}
+def _expert_bytes(layer):
+    return sum(weight.words[0].nbytes + weight.scales[0].nbytes for weight in layer)
+
+
+class _Problem:
+    """A token count and a kind of routing. Every contender draws the same inputs for it."""
+
+    def __init__(self, shape, tokens, skewed, device):
+        self.shape, self.tokens, self.skewed, self.device = shape, tokens, skewed, device
+        self.about = {"tokens": tokens, "routing": "skewed" if skewed else "even"}
+        self.rows = torch.linspace(0, tokens - 1, min(tokens, COMPARED_TOKENS), device=device).long()
+
+    def draws(self, count):
+        torch.manual_seed(self.tokens)
+        drawn = [random_inputs(self.shape, self.tokens, self.skewed, device=self.device) for _ in range(count)]
+        # Ids are int32, as vLLM's routers give them, so that no peer is timed converting.
+        return [(hidden, ids.int(), weights) for hidden, ids, weights in drawn]
+
+    def judge(self, first, second):
+        error = max(worst_error(out[self.rows], self.expected) for out in (first, second))
+        verdict = {"right": error < dispatch.TOLERANCE, "error": round(min(error, 1e9), 5)}
+        return verdict | {"repeats_exactly": torch.equal(first, second)}
+
+
+def _check(build, layer, settings, problems):
+    contender = build(*layer, settings.vllm)
+    for problem in problems:
+        [(hidden, ids, weights)] = problem.draws(1)
+        rows, problem.right = problem.rows, []
+        problem.expected = ReferenceExperts(*layer)(hidden[rows].float(), ids[rows], weights[rows])
+        for variant, function in contender.variants(*ids.shape).items():
+            try:
+                result = problem.judge(*(function(hidden, ids, weights) for _ in range(2)))
+            except Exception as error:
+                if hidden.is_cuda:
+                    torch.cuda.synchronize()  # raises, and ends the job, if the device is lost to this process
+                result = failure(error)
+            problem.right += [variant] * result.get("right", False)
+            yield problem.about | {"variant": variant} | result
+
+
+def _time(copies, problem, layer):
+    shape, on_gpu = problem.shape, problem.device.type == "cuda"
+    expert_weights = 3 * shape.hidden * shape.inner
+    # Few tokens get many routings, for their mean and so that a graph runs long beside the gap between graphs.
+    read_bytes = min(shape.experts, problem.tokens * shape.top_k) * _expert_bytes(layer)
+    calls = 1 if problem.tokens >= 2048 else max(2, min(32, round(1.2e9 / read_bytes)))
+    draws = problem.draws(calls if on_gpu else 1)
+    least_work = {
+        "weight_bytes": sum(len(ids.unique()) for _, ids, _ in draws) * _expert_bytes(layer) // len(draws),
+        "flops": 2 * problem.tokens * shape.top_k * expert_weights,
+    }
+    variants = [copy.variants(problem.tokens, shape.top_k) for copy in copies]
+    for variant in problem.right:
+        calls = [functools.partial(each[variant], *draw) for each, draw in zip(itertools.cycle(variants), draws)]
+        first, *_ = [call() for call in calls[: len(copies)]]
+        timing = time_calls(calls, problem.device, by_launch=variant == "shipped")
+        timed = {"microseconds": round(timing.microseconds, 2), "launches": timing.launches}
+        yield problem.about | {"variant": variant} | problem.judge(first, timing.result) | least_work | timed

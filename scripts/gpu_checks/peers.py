@@ -9,7 +9,9 @@ import triton
 import triton.language as tl
 from torch.nn.functional import embedding_bag
 
+from moequant.kernels.gpu import tiles
 from moequant.kernels.gpu.grouped import weighted_sum
+from moequant.kernels.gpu.launching import overlap_options, wait_for_inputs
 from moequant.kernels.gpu.sorting import sort_pairs
 from moequant.packing import PackedWeight
 from scripts.gpu_checks import vllm_files
@@ -18,12 +20,14 @@ from scripts.gpu_checks.vllm_files import call_with_known
 
 def silu_and_mul(gate_up):
     out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
-    _silu_and_mul[(triton.cdiv(out.numel(), 1024),)](gate_up, out, out.numel(), out.shape[1], enable_fp_fusion=True)
+    options = overlap_options(tiles.describe(out.device))
+    _silu_and_mul[(triton.cdiv(out.numel(), 1024),)](gate_up, out, out.numel(), out.shape[1], **options)
     return out
 
 
 @triton.jit
-def _silu_and_mul(gate_up, out, size, INNER: tl.constexpr):
+def _silu_and_mul(gate_up, out, size, INNER: tl.constexpr, OVERLAP: tl.constexpr):
+    wait_for_inputs(OVERLAP)
     place = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     gate_at = gate_up + place + place // INNER * INNER
     gate, up = tl.load(gate_at, place < size).to(tl.float32), tl.load(gate_at + INNER, place < size).to(tl.float32)
@@ -67,10 +71,10 @@ class BlockAligned:
         return {str(setting): functools.partial(self._run, setting) for setting in self.settings(tokens * top_k)}
 
     def _run(self, setting, hidden, ids, weights):
-        align = functools.cache(functools.partial(self._align, ids))  # once, if both products use one block size
+        align = functools.cache(functools.partial(self._align, ids))  # once, if both matmuls use one block size
         gate_up, answers = hidden.new_empty(ids.numel(), 2 * self.inner), hidden.new_empty(ids.numel(), self.hidden)
-        self.product(setting, self.weights[0], hidden, gate_up, align, weights)
-        self.product(setting, self.weights[1], silu_and_mul(gate_up), answers, align, weights)
+        self.matmul(setting, self.weights[0], hidden, gate_up, align, weights)
+        self.matmul(setting, self.weights[1], silu_and_mul(gate_up), answers, align, weights)
         return weighted_sum(answers, weights)
 
     def _align(self, ids, block):
@@ -124,7 +128,7 @@ class Marlin(BlockAligned):
     def settings(self, pairs):
         return self.near(pairs, (8, 16, 32, 48, 64))
 
-    def product(self, block, weight, x, out, align, weights):
+    def matmul(self, block, weight, x, out, align, weights):
         pairs, block_experts, length = align(block)
         unused = dict.fromkeys(("b_bias", "a_scales", "global_scale", "b_qzeros", "g_idx", "perm"))
         call_with_known(
@@ -137,7 +141,7 @@ class Marlin(BlockAligned):
 
 
 class Humming(BlockAligned):
-    """Its indexed product with its own heuristics, as vLLM runs it."""
+    """Its indexed matmul with its own heuristics, as vLLM runs it."""
 
     def prepare(self, weight):
         from humming.layer import HummingLayer
@@ -155,11 +159,18 @@ class Humming(BlockAligned):
         return layer, get_heuristics_config(layer.humming_config, gemm_type="indexed")
 
     def settings(self, pairs):
-        return ["heuristics"]
+        """Where its two matmuls want different blocks, each block is also tried for both, which saves a sort."""
+        blocks = {self._tuning(heuristics, pairs)["block_shape"][0] for _, heuristics in self.weights}
+        shared = [block for block in blocks if all(self._tuning(each, pairs, block) for _, each in self.weights)]
+        return [None, *shared] if len(blocks) > 1 else [None]
 
-    def product(self, setting, weight, x, out, align, weights):
+    def _tuning(self, heuristics, pairs, block=None):
+        fitting = [row for row in heuristics if block in (None, row[2]["block_shape"][0])]
+        return min(fitting, key=lambda row: max(row[0] + 1 - pairs, pairs - row[1]), default=[None] * 3)[2]
+
+    def matmul(self, block, weight, x, out, align, weights):
         layer, heuristics = weight
-        tuning = next(config for low, high, config in heuristics if low < len(out) <= high)
+        tuning = self._tuning(heuristics, len(out), block)
         pairs, block_experts, length = align(tuning["block_shape"][0])
         layer(
             x, outputs=out, sorted_ids=pairs, expert_ids=block_experts, num_tokens_padded=length,
@@ -194,7 +205,7 @@ class VllmBf16(BlockAligned):
     def settings(self, pairs):
         return [tile for tile in self.TILES if tile[0] in self.near(pairs, (16, 32, 64, 128))]
 
-    def product(self, setting, weight, x, out, align, weights):
+    def matmul(self, setting, weight, x, out, align, weights):
         block, (rows, columns, warps, stages) = setting
         pairs, block_experts, length = align(block)
         grid = (len(block_experts) * triton.cdiv(out.shape[1], rows),)

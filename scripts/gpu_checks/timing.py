@@ -1,62 +1,52 @@
-"""Device time of a call under a CUDA graph, with a cold L2."""
+"""Device time of calls that follow one another in a CUDA graph, as a model's layers do."""
 
-import functools
 import statistics
 import time
+from typing import NamedTuple
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
-REPLAYS = 5
+REPLAYS = 7
 
 
-def microseconds(call, device):
-    """The median time of `call`, which has been run before, and what it returned when last replayed."""
+class Timing(NamedTuple):
+    microseconds: float  # of one call: the median over replays
+    result: torch.Tensor  # of the first call, as last replayed
+    launches: list  # of the last call: each kernel's name, and the microseconds by which it outlasts those before it
+
+
+def time_calls(calls, device, by_launch=False):
+    """The calls have been run before. For a cold L2, they must between them read several times its size."""
     if device.type != "cuda":  # a rehearsal
-        start = time.perf_counter()
-        result = call()
-        return (time.perf_counter() - start) * 1e6, result
-
-    # Launching a graph takes about as long as a layer does at one token, so the graph holds several calls, each after
-    # a flush, and the flushes' own time is taken off.
-    def flush_and_call():
-        _flush(device)
-        return call()
-
-    repeats = 1 if _elapsed(call) > 1000 else 8
-    total, result = _replay(flush_and_call, repeats)
-    return (total - _flush_time(device, repeats)) / repeats, result
-
-
-@functools.cache
-def _ballast(device):
-    return torch.ones(torch.cuda.get_device_properties(device).L2_cache_size, device=device)  # four times the cache
-
-
-def _flush(device):
-    """By reading: writing would leave dirty lines for the timed call to write back."""
-    return _ballast(device).sum()
-
-
-@functools.cache
-def _flush_time(device, repeats):
-    return statistics.median(_replay(lambda: _flush(device), repeats)[0] for _ in range(5))
-
-
-def _replay(call, repeats):
-    call()
+        start, result = time.perf_counter(), calls[0]()
+        return Timing((time.perf_counter() - start) * 1e6, result, [])
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(repeats):
-            result = call()
-    graph.replay()
-    return statistics.median(_elapsed(graph.replay) for _ in range(REPLAYS)), result.clone()
+    with torch.cuda.stream(stream):  # torch.cuda.graph would also collect garbage, which takes longer than the timing
+        graph.capture_begin()
+        try:
+            result = calls[0]()
+            for call in calls[1:]:
+                call()
+        finally:
+            graph.capture_end()
+    # All are queued before the first is waited for, so the host's time to launch a graph is not counted.
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    took = statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / len(calls)
+    return Timing(took, result.clone(), _last_launches(graph, len(calls)) if by_launch else [])
 
 
-def _elapsed(call):
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3
+def _last_launches(graph, calls):
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        graph.replay()
+        torch.cuda.synchronize()
+    kernels = [event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    kernels.sort(key=lambda event: event.time_range.end)
+    ends = [min((event.time_range.start for event in kernels), default=0), *(each.time_range.end for each in kernels)]
+    last_call = range(len(kernels) - len(kernels) // calls, len(kernels))
+    return [(kernels[i].name[:40], round(ends[i + 1] - ends[i], 1)) for i in last_call]

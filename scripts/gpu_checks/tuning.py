@@ -1,4 +1,4 @@
-"""Our kernels as a contender: the shipped choice, and the other tiles worth timing."""
+"""Our kernels as contenders: the shipped choice, and the other tiles worth timing."""
 
 import functools
 from dataclasses import astuple
@@ -6,44 +6,98 @@ from dataclasses import astuple
 from moequant.kernels.gpu import tiles
 from moequant.kernels.gpu.modules import TritonExperts, run_experts
 from moequant.kernels.gpu.tiles import Plan, Tile
-from scripts.gpu_checks.compiling import compiling_for, inspect
 
-# rows, tokens, blocks, warps, stages
-DECODE = (16, 8, 2, 2, 4), (16, 8, 2, 4, 7), (16, 8, 2, 8, 7), (16, 8, 2, 16, 3)
-STREAMING = (64, 16, 2, 4, 6), (128, 16, 2, 8, 4), (64, 32, 2, 4, 4), (128, 64, 2, 4, 3)
-PREFILL = (128, 128, 2, 4, 2), (128, 128, 2, 8, 4), (256, 128, 1, 8, 5), (128, 256, 2, 8, 3)
-CANDIDATES = [Tile(*fields) for fields in DECODE + STREAMING + PREFILL]
+GATE_UP = [
+    Tile(16, 8, 2 * c, w, s, (), r)
+    for c, w, s, r in [
+        (4, 4, 1, 80),
+        (4, 4, 1, None),
+        (2, 8, 1, 48),
+        (2, 8, 1, 64),
+        (2, 4, 2, 80),
+        (2, 4, 1, 64),
+        (1, 4, 2, 48),
+        (1, 8, 2, 48),
+        (1, 16, 1, 32),
+        (2, 2, 2, 80),
+        (4, 2, 1, 96),
+        (1, 4, 1, 40),
+    ]
+]
+DOWN = [
+    Tile(16, 8, 2 * c, w, s, (), r)
+    for c, w, s, r in [
+        (3, 16, 1, 64),
+        (3, 16, 2, 128),
+        (2, 8, 1, 64),
+        (2, 8, 2, 96),
+        (2, 16, 2, 96),
+        (2, 16, 1, 64),
+        (2, 32, 1, 64),
+        (1, 32, 2, 64),
+        (1, 16, 2, 64),
+        (4, 8, 2, 128),
+        (4, 16, 1, 96),
+        (2, 4, 2, 96),
+    ]
+]
+GROUPED = [
+    Tile(*fields)
+    for fields in [
+        (64, 16, 2, 4, 3),
+        (64, 16, 2, 4, 6),
+        (128, 16, 2, 4, 4),
+        (128, 16, 2, 8, 4),
+        (256, 16, 2, 8, 3),
+        (64, 32, 2, 4, 4, (16,)),
+        (128, 32, 2, 4, 3, (16,)),
+        (128, 32, 2, 8, 4, (16,)),
+        (256, 32, 2, 8, 3, (16,)),
+        (128, 64, 2, 4, 3, (16, 32)),
+        (128, 64, 2, 8, 3, (16, 32)),
+        (256, 64, 2, 8, 3, (16, 32), 128),
+        (128, 96, 2, 8, 3, (32, 64), 128),
+        (128, 96, 2, 4, 3, (32, 64)),
+        (128, 128, 2, 4, 3, (32, 64, 96)),
+        (128, 128, 2, 8, 2, (32, 64, 96), 128),
+        (256, 128, 2, 8, 4, (32, 64, 96)),
+        (256, 128, 2, 16, 4, (32, 64, 96)),
+        (128, 256, 2, 8, 3, (64, 128, 160, 192)),
+        (256, 160, 2, 8, 3, (32, 64, 96, 128)),
+    ]
+]
 
 
 class Moequant:
-    notes = "shipped: the tiles that users get"
+    """The tiles that users get."""
 
     def __init__(self, gate_up, down, vllm):
-        self.module, self.gpu = TritonExperts(gate_up, down), tiles.describe(down.words.device)
-        self.layer = self.module.gate_up.weight, self.module.down.weight
-        self.race_free = functools.cache(self._race_free)
+        self.module = TritonExperts(gate_up, down)
+
+    def variants(self, tokens, top_k):
+        return {"shipped": self.module}
+
+
+class Candidates:
+    """A slice of the other tiles, each at the token counts where it could win."""
+
+    def __init__(self, part, gate_up, down, vllm):
+        module, self.part, self.gpu = TritonExperts(gate_up, down), part, tiles.describe(down.words.device)
+        self.layer = module.gate_up.weight, module.down.weight
 
     def variants(self, tokens, top_k):
         gate_up, down = self.layer
         shipped = tiles.for_experts(self.gpu, tokens, top_k, len(down.words), gate_up.strips, down.strips)
-        known, width = [*tiles.shipped(self.gpu), *CANDIDATES], shipped.down.tokens
-        plans = [Plan(t, t) for t in known if not t.decodes and width / 2 <= t.tokens <= 2 * width]
-        plans = [plan for plan in plans if plan.down.blocks == 2 or self.race_free(plan)]
         if shipped.down.decodes:  # its two launches are independent, so each is varied alone
-            plans += [Plan(t, shipped.down) for t in known if t.decodes]
-            plans += [Plan(shipped.gate_up, t) for t in known if t.decodes]
-        return {"shipped": self.module} | {
+            plans = [Plan(tile, shipped.down) for tile in GATE_UP[self.part]]
+            plans += [Plan(shipped.gate_up, tile) for tile in DOWN[self.part]]
+        else:
+            width = shipped.down.tokens
+            plans = [Plan(tile, tile) for tile in GROUPED[self.part] if width / 2 <= tile.tokens <= 4 * width]
+        return {
             f"gate_up {astuple(plan.gate_up)} down {astuple(plan.down)}": functools.partial(self._run, plan)
             for plan in plans
-            if plan != shipped
         }
 
     def _run(self, plan, hidden, ids, weights):
         return run_experts(hidden, ids, weights, *self.layer, plan)
-
-    def _race_free(self, plan):
-        """A race may well give right answers when it is tested, so it is looked for in the machine code."""
-        words, scales, _, hidden = self.layer[0]
-        with compiling_for(self.gpu) as kernels:
-            self._run(plan, scales.new_empty(1, hidden), words.new_empty(1, 1), scales.new_empty(1, 1).float())
-        return not any(inspect(kernel)["races"] for kernel in kernels)

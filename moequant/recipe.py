@@ -162,11 +162,18 @@ def load_recipe(name: str | Path) -> Recipe:
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """YAML lets the last of two equal keys win in silence."""
+    """PyYAML lets the last of two equal keys win in silence, and has no error of its own for a bad value."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, AttributeError, TypeError, ValueError) as error:  # its readers take a tag on trust
+            kind = node.tag.rpartition(":")[2]
+            raise MoequantError(f"line {node.start_mark.line + 1}: the value is no valid {kind}") from error
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():  # a tag may call anything a mapping
             if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
                 raise MoequantError(f"line {key.start_mark.line + 1}: a key must be a plain name")
             if key.value in seen:

@@ -7,13 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moequant.errors import MoequantError
+from moequant.errors import MoequantError, brief
 from moequant.json_lines import open_text, parse_json, read_json_lines
 
 _WHOLE_FILE_LIMIT = 256_000_000  # bytes of a file that must be read at once
 _HUB_ROW_LIMIT = 1_000_000
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ROW_KEYS = "`text`, `messages` or `input_ids`"
+_UNPACK, _EXPORT = "unpack it first", "export it as JSON Lines, as the datasets library's to_json does"
+_BINARY_FORMATS = {  # by their first bytes
+    rb"\x1f\x8b": ("a gzip file", _UNPACK),
+    rb"BZh\d1AY&SY": ("a bzip2 file", _UNPACK),
+    rb"\xfd7zXZ": ("an xz file", _UNPACK),
+    rb"\x28\xb5\x2f\xfd": ("a zstd file", _UNPACK),
+    rb"PK\x03\x04": ("a zip archive", _UNPACK),
+    rb"PAR1\x15": ("a Parquet file", _EXPORT),
+    rb"ARROW1\0|\xff{4}": ("an Arrow file", _EXPORT),
+}
 
 
 @dataclass(frozen=True)
@@ -51,20 +61,46 @@ def _names_a_file(path: Path) -> bool:
 
 
 def _file_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    _require_uncompressed(path)
     with open_text(path) as file:
         text = file.read(4096)
         start = text.lstrip()
         if "\0" in start:
             raise MoequantError(f"{path} is not UTF-8 text: it holds null bytes")
         is_array = re.match(r'\[\s*(\{\s*["}]|"|\]\s*$)', start) and path.suffix.lower() not in (".txt", ".md")
-        if not is_array and (path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\{\s*"', start)):
+        # An indented object: a line of JSON Lines cannot end after its opening brace.
+        is_spread = re.match(r'\{[ \t]*\n\s*"', start) and path.suffix.lower() not in (".txt", ".md")
+        if (
+            not is_array
+            and not is_spread
+            and (path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\{\s*"', start))
+        ):
             yield from read_json_lines(path)
         elif path.stat().st_size > _WHOLE_FILE_LIMIT:
             raise MoequantError(f"{path} is over 256 MB; use a part of it, or JSON Lines, which may be any size")
         elif is_array:
             yield from ((f"{path}, item {n}", row) for n, row in enumerate(parse_json(text + file.read(), path), 1))
+        elif is_spread:
+            yield from _indented_objects(text + file.read(), path)
         else:
             yield str(path), text + file.read()
+
+
+def _indented_objects(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """One, or several in a row as jq prints them."""
+    line = 1
+    for item in re.split(r"(?m)(?<=^\})(?=\s*^\{)", text):
+        first = line + item.count("\n", 0, item.index("{"))
+        yield f"{path}, line {first}", parse_json(item, path, line)
+        line += item.count("\n")
+
+
+def _require_uncompressed(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(16)
+    for signature, (kind, remedy) in _BINARY_FORMATS.items():
+        if re.match(signature, start):
+            raise MoequantError(f"{path} is {kind}, which --data does not read; {remedy}")
 
 
 def _hub_rows(source: str) -> Iterator[tuple[str, Any]]:
@@ -81,8 +117,10 @@ def _hub_rows(source: str) -> Iterator[tuple[str, Any]]:
             )
         rows: Iterable[Any] = splits[split].take(_HUB_ROW_LIMIT)
         yield from ((f"{source}, row {n}", row) for n, row in enumerate(rows, 1))
-    except (ImportError, OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+    except MoequantError:
+        raise
+    except Exception as error:  # those of its HTTP library and of its readers share no narrower class
+        reason = brief(error)
         raise MoequantError(f"{source} is not a file, and cannot be read as a Hub data set: {reason}") from error
 
 

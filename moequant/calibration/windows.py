@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moequant.calibration.chat import chat_ids, encodable
+from moequant.calibration.chat import chat_ids, encodable, paragraph_ids
 from moequant.calibration.documents import Document, read_documents
 from moequant.calibration.sampling import self_written
 from moequant.errors import MoequantError
@@ -52,6 +53,7 @@ class WindowReader:
 
     def __init__(self, model: StoredModel, device: torch.device, trust_remote_code: bool = False) -> None:
         self._model, self._device, self._trust_remote_code = model, device, trust_remote_code
+        self._has_warned = False
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -80,7 +82,7 @@ class WindowReader:
         window: list[int] = []
         total = 0
         for document in documents:
-            ids = self._ids(document, most_rows * length)
+            ids = self._ids(document, most_rows * length, is_ours=source in BUNDLED_FILES)
             # A model that was trained with a start token expects it first in every window. Given ids stay as given.
             start = [] if document.input_ids else self._start
             position = 0
@@ -102,20 +104,30 @@ class WindowReader:
     @cached_property
     def _start(self) -> list[int]:
         bos = self.tokenizer.bos_token_id
-        return [bos] if bos is not None and self.tokenizer("a")["input_ids"][0] == bos else []
+        return [bos] if bos is not None and self.tokenizer("a")["input_ids"][:1] == [bos] else []
 
-    def _ids(self, document: Document, most_tokens: int) -> list[int]:
+    def _ids(self, document: Document, most_tokens: int, is_ours: bool) -> list[int]:
         if document.input_ids:
             ids = document.input_ids
         elif document.messages:
             try:
                 ids = chat_ids(self.tokenizer, document.messages)
+                if not ids:
+                    raise MoequantError("the model's chat template prints nothing of this conversation")
             except MoequantError as error:
-                raise MoequantError(f"{document.place}: {error}") from error
+                if not is_ours:
+                    raise MoequantError(f"{document.place}: {error}") from error
+                # The user cannot mend our corpus, and the template may only want turns of another kind.
+                if not self._has_warned:
+                    warnings.warn(f"bundled conversations are read as plain text, since {error}", stacklevel=2)
+                self._has_warned, ids = True, paragraph_ids(self.tokenizer, document.messages)
         else:
             text = encodable(f"{document.text}"[: most_tokens * _CHARACTERS_PER_TOKEN] + "\n\n")
             ids = self._start + self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         vocabulary = self._model.architecture.config.vocab_size
         if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
-            raise MoequantError(f"{document.place}: a token id lies outside the model's vocabulary of {vocabulary}")
+            culprit = f"{document.place}: a token id"
+            if not document.input_ids:
+                culprit = f"the tokenizer's {self.tokenizer.convert_ids_to_tokens(max(ids))!r}, token {max(ids)},"
+            raise MoequantError(f"{culprit} lies outside the model's vocabulary of {vocabulary}")
         return ids

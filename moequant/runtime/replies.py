@@ -5,14 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TextStreamer
+from transformers import GenerationConfig, TextStreamer
 
-from moequant.calibration.chat import chat_ids
+from moequant.calibration.chat import chat_ids, encodable
 from moequant.checkpoint.reader import Checkpoint
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.progress import SILENT, Progress
 from moequant.runtime.loader import load
+
+# Where a reply ends and what it may not hold; and the expert cache's ban on compiling.
+_HEEDED = ("stop_strings", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "disable_compile")
 
 
 def reply(
@@ -30,40 +33,41 @@ def reply(
     if not prompt.strip():
         raise MoequantError("the prompt is empty")
     checkpoint = Checkpoint(path)
-    context = Architecture(checkpoint.config, checkpoint.name).context
+    architecture = Architecture(checkpoint.config, checkpoint.name)
+    context = architecture.context
     tokenizer = checkpoint.tokenizer(trust_remote_code)
     if tokenizer.chat_template:
         ids = chat_ids(tokenizer, [{"role": "user", "content": prompt}], open_reply=True, real_date=True)
     else:
-        ids = tokenizer(prompt)["input_ids"]
+        ids = tokenizer(encodable(prompt))["input_ids"]
+    if not ids or max(ids) >= architecture.config.vocab_size:
+        fault = f"the token {max(ids)}, which is outside the model's vocabulary" if ids else "no tokens"
+        raise MoequantError(f"the tokenizer of {path} turns the prompt into {fault}")
     if len(ids) >= context:
         raise MoequantError(f"the prompt has {len(ids):,} tokens, and {path} reads at most {context:,}")
 
     model = load(path, device, expert_cache=expert_cache, progress=progress)
-    stops = model.generation_config.eos_token_id
-    stops = [
-        token
-        for token in (*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id)
-        if token is not None
-    ]
-    inputs = torch.tensor([ids], device=model.device)
+    model.generation_config = _greedy(model.generation_config, tokenizer)
+    inputs, room = torch.tensor([ids], device=model.device), min(max_new_tokens, context - len(ids))
     sequence = model.generate(
         inputs,
         attention_mask=torch.ones_like(inputs),
-        max_new_tokens=min(max_new_tokens, context - len(ids)),
-        do_sample=False,
-        num_beams=1,
-        num_return_sequences=1,
-        return_dict_in_generate=False,
-        repetition_penalty=1.0,
-        eos_token_id=stops or None,
+        max_new_tokens=room,
+        tokenizer=tokenizer,  # for stop strings
         streamer=_Streamer(tokenizer, write),
     )[0]
-    if sequence[-1].item() not in stops:
+    if len(sequence) - len(ids) == room and sequence[-1].item() not in (model.generation_config.eos_token_id or ()):
         limit = "the model's context" if len(sequence) == context else "--max-new-tokens"
-        progress.note(f"The reply reached the limit of {limit} after {len(sequence) - len(ids):,} tokens.")
+        progress.note(f"The reply reached the limit of {limit} after {room:,} tokens.")
     if model.expert_cache:
         progress.note(f"{model.expert_cache}.")
+
+
+def _greedy(stored: Any, tokenizer: Any) -> Any:
+    """Settings for a greedy reply. Most of a checkpoint's own would choose another way of decoding."""
+    ends = stored.eos_token_id if isinstance(stored.eos_token_id, list) else [stored.eos_token_id]
+    ends = [token for token in (*ends, tokenizer.eos_token_id) if isinstance(token, int) and token >= 0]
+    return GenerationConfig(eos_token_id=ends or None, **{key: getattr(stored, key) or None for key in _HEEDED})
 
 
 class _Streamer(TextStreamer):

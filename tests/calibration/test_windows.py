@@ -1,3 +1,4 @@
+import importlib
 import json
 import shutil
 import sys
@@ -166,3 +167,45 @@ def test_the_bundled_corpus_is_broad_and_apart_from_the_held_out_text():
     assert sum(kind.istitle() for kind in kinds) >= 8
     assert held_out
     assert not set(corpus) & set(held_out)
+
+
+def test_indented_objects_are_read_like_lines(reader, tmp_path):
+    expected = reader.read(write(tmp_path, "clean.jsonl", CLEAN), 99, 16).ids
+    indented = "\n".join(json.dumps(row, indent=2) for row in ROWS)
+    assert torch.equal(reader.read(write(tmp_path, "a.json", indented), 99, 16).ids, expected)
+    one = json.dumps({"input_ids": [5, 6]}, indent=2)
+    assert reader.read(write(tmp_path, "b.json", one), 9, 2).ids.tolist() == [[5, 6]]
+    with pytest.raises(MoequantError, match="line 8: not valid JSON"):
+        reader.read(write(tmp_path, "c.json", one + '\n{\n  "text": ,\n}'), 9, 2)
+
+
+@pytest.mark.parametrize(("module", "kind"), [("gzip", "gzip"), ("bz2", "bzip2"), ("lzma", "xz")])
+def test_a_compressed_file_is_called_what_it_is(tmp_path, module, kind):
+    (tmp_path / "a.jsonl").write_bytes(importlib.import_module(module).compress(CLEAN.encode()))
+    with pytest.raises(MoequantError, match=f"{kind} file, .* unpack it"):
+        next(read_documents(str(tmp_path / "a.jsonl")))
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        {"tool_use": "{{ tools[0].name }}", "chat": "{% for m in messages %}[{{ m.content }}]{% endfor %}"},
+        "{% for m in messages %}[{% for p in m.content if p.type == 'text' %}{{ p.text }}{% endfor %}]{% endfor %}",
+    ],
+    ids=["several and no default", "content in parts"],
+)
+def test_odd_templates_print_the_conversation(source, tmp_path, template):
+    reader = reader_for(source())
+    reader.tokenizer.chat_template = template
+    row = json.dumps({"messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]})
+    assert reader.tokenizer.decode(reader.read(write(tmp_path, "a.jsonl", row), 1, 11).ids[0]) == "[Why?][So.]"
+
+
+@pytest.mark.parametrize("template", ["{{ raise_exception('No system turn') }}", "{{ 1 // 0 }}", "{# nothing #}"])
+def test_a_template_that_fails_spoils_only_the_users_own_conversations(source, tmp_path, template):
+    reader, plain = reader_for(source()), reader_for(source())
+    reader.tokenizer.chat_template, plain.tokenizer.chat_template = template, None
+    with pytest.warns(UserWarning, match="read as plain text"):
+        assert torch.equal(reader.read("bundled", 16, 512).ids, plain.read("bundled", 16, 512).ids)
+    with pytest.raises(MoequantError, match="line 1: the model's chat template"):
+        reader.read(write(tmp_path, "a.jsonl", json.dumps({"messages": [{"role": "user", "content": "Hi"}]})), 1, 2)

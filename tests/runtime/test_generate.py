@@ -70,3 +70,38 @@ def test_an_expert_cache_gives_the_same_reply_and_reports_on_standard_error(run_
     assert (cached.returncode, cached.stdout) == (0, plain.stdout)
     assert re.search(r"Expert cache of .* [\d.]+% hits .* moved, P95 [\d.,]+ ms a token", cached.stderr)
     assert "Expert cache" not in plain.stderr
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"penalty_alpha": 0.6, "top_k": 4},
+        {"dola_layers": "high", "prompt_lookup_num_tokens": 3, "guidance_scale": 3.0},
+        {"num_beams": 4, "num_beam_groups": 2, "diversity_penalty": 1.0, "force_words_ids": [[5]]},
+        {"cache_implementation": "quantized", "token_healing": True, "max_time": 0.0, "forced_bos_token_id": 9},
+        {"stop_strings": [], "eos_token_id": [], "pad_token_id": -1, "no_repeat_ngram_size": 1},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_other_ways_of_decoding_are_not_taken_up(run_cli, folder, settings):
+    ids, tokenizer = greedy(folder, "<user>Why?</s><assistant>", 5)
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    ended = run_cli("generate", folder, "Why?", "--max-new-tokens", 5, "--device", "cpu")
+    assert ended.stdout == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
+
+
+def test_the_reply_ends_at_a_stop_string(run_cli, folder):
+    ids, tokenizer = greedy(folder, "<user>Why?</s><assistant>", 20)
+    pieces = [tokenizer.decode([token]) for token in ids]
+    stop = next(piece for piece in pieces if piece.isascii() and piece.isalnum())
+    (folder / "generation_config.json").write_text(json.dumps({"stop_strings": [stop]}))
+    ended = run_cli("generate", folder, "Why?", "--device", "cpu")
+    end = next(number for number, piece in enumerate(pieces, 1) if stop in piece)
+    assert ended.stdout == tokenizer.decode(ids[:end], skip_special_tokens=True) + "\n"
+    assert "limit" not in ended.stderr
+
+
+def test_generation_settings_that_are_not_json_are_passed_over(folder):
+    (folder / "generation_config.json").write_text("")
+    with pytest.warns(UserWarning, match="not valid JSON"):
+        assert moequant.load(folder, "cpu").generation_config.eos_token_id == 1

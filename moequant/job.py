@@ -11,7 +11,9 @@ from moequant.algorithms.rotation import Rotation
 from moequant.budget import has_room_to_untie, require_possible, smallest_plan
 from moequant.calibration.documents import read_documents
 from moequant.calibration.windows import BUNDLED, HELD_OUT, SELF, WindowReader, Windows
-from moequant.checkpoint.hub import is_at_hand
+from moequant.checkpoint.adapters import adapter_folders
+from moequant.checkpoint.fp8 import quantization_name
+from moequant.checkpoint.hub import fetch_folder, is_at_hand
 from moequant.checkpoint.manifest import FORMAT_VERSION, library_versions
 from moequant.checkpoint.reader import Checkpoint, is_finite
 from moequant.checkpoint.schemes import describe_schemes
@@ -19,11 +21,13 @@ from moequant.errors import MoequantError
 from moequant.models.pruned import Pruned
 from moequant.models.rotated import Rotated, channels_by_gain, residual_obstacle, values_obstacle
 from moequant.models.stored import StoredModel
+from moequant.models.trial import require_streamable
 from moequant.models.written import as_written
 from moequant.options import listed
 from moequant.plan import Plan
 from moequant.progress import Progress
 from moequant.ranks import ALONE, Ranks
+from moequant.runtime.generation_config import read_generation_config
 from moequant.sizes import counted
 
 _HELD_BACK_ROWS = 2
@@ -115,10 +119,13 @@ def open_source(name: str | Path) -> StoredModel:
     checkpoint = Checkpoint(name)
     if checkpoint.is_quantized:
         raise MoequantError(
-            f"{name} is already quantized ({checkpoint.quantization.get('quant_method')}); start from its bf16, fp16 "
-            "or FP8 original"
+            f"{name} is already quantized ({quantization_name(checkpoint.quantization)}), says its config; start from "
+            "its 16-bit original. If these weights are 16-bit, as after a merge, remove quantization_config from a "
+            "local copy's config.json"
         )
-    return as_written(StoredModel(checkpoint))
+    source = as_written(StoredModel(checkpoint))
+    require_streamable(source.architecture)
+    return source
 
 
 def prepare_job(
@@ -135,9 +142,17 @@ def prepare_job(
     sources = listed(data)
     ranks.from_first(lambda: _check_sources(sources, plan))  # before the weights are downloaded
     plan = replace(plan, source_names=ranks.from_first(lambda: tuple(map(_public_name, sources))))
-    if plan.budget and not is_at_hand(source.checkpoint.name):
-        require_possible(source, plan)
+    if not is_at_hand(name := source.checkpoint.name):
+        if plan.budget:
+            require_possible(source, plan)
+        fetch_folder(name)
+        source = open_source(name)  # again, since the weights may correct the config
     source.used_tensors()  # fails if any is missing
+    read_generation_config(source.checkpoint)  # the final check needs it: fail now, not after the run
+    if adapters := adapter_folders(source.checkpoint.folder):
+        progress.warn(
+            f"the adapter in the subfolder {adapters[0]} is not applied; merge it first, unless the weights include it"
+        )
     if plan.budget:
         plan = smallest_plan(source, plan)
     for name, weight in source.outer().items():

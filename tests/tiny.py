@@ -162,7 +162,7 @@ def make_random(folder, config, seed=0):
             elif "embed_tokens" in name:  # uneven channels, as in a trained model
                 tensor.normal_().mul_(torch.randn(tensor.shape[1]).mul(0.5).exp())
                 tensor *= 0.1 if config.get("tie_word_embeddings") else 1
-            elif "conv1d" not in name:
+            elif "conv1d" not in name and tensor.numel():
                 tensor.normal_(std=(0.3 if re.search("o_proj|down_proj", name) else 1) / tensor.shape[-1] ** 0.5)
     weights = model.to(getattr(torch, config.get("torch_dtype", "bfloat16"))).state_dict()
     if family == "deepseek":

@@ -18,6 +18,15 @@ def has_scattered_groups(settings: Mapping[str, Any]) -> bool:
     return settings.get("actorder") in ("group", "dynamic", True)
 
 
+def scale_factors(scales: Tensor) -> Tensor:
+    """Stored scales as the fp32 numbers that they stand for."""
+    if scales.dtype == torch.uint8:
+        return torch.exp2(scales.float() - _E8M0_BIAS)
+    if not scales.is_floating_point():
+        raise MoequantError(f"its scales are {scales.dtype}, and only floats and exponents in uint8 are decoded")
+    return scales.float()
+
+
 def expand(part: Callable[[str], Tensor], settings: Mapping[str, Any], is_packed: bool, columns: int) -> Tensor:
     """[N, K] in fp32. `part` gives a module's tensors by suffix, and `settings` are its config group's `weights`."""
     bits, stored = settings["num_bits"], part("weight_packed" if is_packed else "weight")
@@ -42,8 +51,7 @@ def expand(part: Callable[[str], Tensor], settings: Mapping[str, Any], is_packed
         if zeros.dtype == torch.int32 and zeros.ndim == 2:  # packed like the codes, but along the rows
             zeros = _unpack(zeros.T, len(values), bits, straddles).T
         values -= spread(zeros)
-    scales = part("weight_scale")
-    scales = torch.exp2(scales.float() - _E8M0_BIAS) if scales.dtype == torch.uint8 else scales.float()
+    scales = scale_factors(part("weight_scale"))
     if settings.get("strategy") == "tensor_group":
         scales = scales / part("weight_global_scale").float()
     return values.mul_(spread(scales))

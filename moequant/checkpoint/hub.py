@@ -6,9 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, HFValidationError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 
-from moequant.errors import MoequantError
+from moequant.errors import MoequantError, brief
 from moequant.sizes import format_size
 
 # Other copies of the weights, which are neither downloaded nor carried into an output.
@@ -21,6 +27,8 @@ _JSON_LIMIT = 64_000_000  # the manifest of a model with a trillion weights take
 
 
 def read_json(path: Path, limit: int = _JSON_LIMIT) -> dict[str, Any]:
+    if not path.is_file():
+        raise MoequantError(f"{path} is missing")
     if path.stat().st_size > limit:
         raise MoequantError(f"{path} is past the limit of {format_size(limit)} for such a file")
     try:
@@ -39,6 +47,8 @@ def fetch_config(model: str | Path) -> dict[str, Any]:
         raise MoequantError(f"{model} is a GGUF file, which is already converted; use the safetensors original")
     if path.is_dir():
         path = path / "config.json"
+        if not path.is_file() and path.with_name("adapter_config.json").exists():
+            raise MoequantError(f"{model} is an adapter, not a whole model; merge it into its base model first")
         if not path.is_file():
             raise MoequantError(f"{model} has no config.json: it is not a model, or its run did not finish")
     elif not path.is_file():
@@ -58,13 +68,27 @@ def fetch_folder(model: str | Path) -> Path:
     return _download(huggingface_hub.snapshot_download, model, ignore_patterns=list(OTHER_WEIGHTS))
 
 
-def is_at_hand(model: str | Path) -> bool:
-    """Whether its weights can be read without a download."""
+def local_folder(model: str | Path) -> Path | None:
+    """The folder that holds its weights, if they can be read without a download."""
     path = Path(model).expanduser()
     if not path.exists():
         config = huggingface_hub.try_to_load_from_cache(str(model), "config.json")
         path = Path(config).parent if isinstance(config, str) else path
-    return any(path.glob("*.safetensors"))
+    return path if any(path.glob("*.safetensors*")) else None
+
+
+def is_at_hand(model: str | Path) -> bool:
+    return local_folder(model) is not None
+
+
+def fetch_file(model: str, name: str) -> Path | None:
+    """One file of a Hub model. None if it has no such file, or if the Hub is out of reach and the cache has none."""
+    try:
+        return _download(huggingface_hub.hf_hub_download, model, filename=name)
+    except MoequantError as error:
+        if isinstance(error.__cause__, RemoteEntryNotFoundError | LocalEntryNotFoundError | RepositoryNotFoundError):
+            return None
+        raise
 
 
 def _download(download: Callable[..., Any], model: str | Path, **options: Any) -> Path:
@@ -74,8 +98,18 @@ def _download(download: Callable[..., Any], model: str | Path, **options: Any) -
         raise MoequantError(f"no such model: {model} is not a folder, and not a Hub name") from error
     except GatedRepoError as error:
         raise MoequantError(f"{model} is gated: accept its terms on the Hub, then run `hf auth login`") from error
-    except OSError as error:  # every HTTP and connection error of the Hub client is one
-        reason = str(error).strip().splitlines()[0]
+    except RepositoryNotFoundError as error:
         raise MoequantError(
-            f"no such model: {model} is not a folder, and the Hub did not give it ({reason})"
+            f"no such model: {model} is not a folder, and the Hub shows none of that name; if it is private, run "
+            "`hf auth login`"
+        ) from error
+    except RemoteEntryNotFoundError as error:
+        raise MoequantError(
+            f"{model} has no {options.get('filename', 'such file')} on the Hub; if it is an adapter or a GGUF copy, "
+            "use the merged safetensors model"
+        ) from error
+    except Exception as error:  # those of its HTTP library and of its transfer engine share no narrower class
+        raise MoequantError(
+            f"{model} is not a folder, and downloading it from the Hub failed ({brief(error)}); files that did arrive "
+            "are kept for the next try"
         ) from error

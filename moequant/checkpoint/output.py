@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from moequant.checkpoint.hub import read_json
+from moequant.checkpoint.tensor_files import TensorFiles
 from moequant.errors import MoequantError
 from moequant.ranks import ALONE, Ranks
 
@@ -106,7 +107,19 @@ class OutputFolder:
                     f"{self.path} holds an unfinished run with other inputs ({', '.join(changed)}); repeat its "
                     "command to resume it, or delete the folder"
                 )
+            self._require_whole_files()
         self.write_json(record, inputs)
+
+    def _require_whole_files(self) -> None:
+        """Each was written whole, but copying the folder or losing a disk can cut one off since."""
+        try:
+            for folder in (self.path, self.work):
+                for path in sorted(folder.glob("*.safetensors")):
+                    TensorFiles(folder, [path.name])
+            for path in sorted(self.work.glob("*.json")):
+                read_json(path)
+        except MoequantError as error:
+            raise MoequantError(f"the run cannot be resumed: {error}; delete {self.path} to start again") from error
 
     def write_tensors(self, path: Path, tensors: dict[str, Tensor]) -> None:
         on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}

@@ -1,5 +1,6 @@
 """A checkpoint on disk, plain, FP8 or quantized, read one weight at a time."""
 
+import contextlib
 import os
 from functools import cached_property
 from pathlib import Path
@@ -9,27 +10,30 @@ import torch
 from torch import Tensor
 
 from moequant.checkpoint import fp8
+from moequant.checkpoint.adapters import require_merged
 from moequant.checkpoint.expansion import expand, has_scattered_groups
 from moequant.checkpoint.formats import FORMAT, FORMATS, Format, Scheme
-from moequant.checkpoint.hub import fetch_config, fetch_folder
-from moequant.checkpoint.quantization_config import block_shapes, require_well_formed
+from moequant.checkpoint.hub import fetch_config, fetch_folder, local_folder
+from moequant.checkpoint.quantization_config import require_well_formed
+from moequant.checkpoint.stale_config import PLAIN_DTYPES, has_own_head, is_leftover, with_setting
 from moequant.checkpoint.tensor_files import TensorFiles
+from moequant.devices import HOST
 from moequant.errors import MoequantError
 from moequant.packing import PackedWeight
 
 Weight = Tensor | PackedWeight
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def is_finite(weight: Weight) -> bool:
     values = weight.scales if isinstance(weight, PackedWeight) else weight
-    return bool(torch.stack(values.aminmax()).isfinite().all())
+    return not values.numel() or bool(torch.stack(values.aminmax()).isfinite().all())
 
 
 class Checkpoint:
-    """Opening one reads its config alone; the weights are fetched when first needed."""
+    """Opening one downloads its config alone; the weights are fetched when first needed."""
 
     def __init__(self, model: str | Path, config_file: Path | None = None) -> None:
         """`config_file` is for an output that is yet to be given its config."""
@@ -39,6 +43,10 @@ class Checkpoint:
             raise MoequantError(f"the text_config of {model} must be a JSON object")
         self.quantization: dict[str, Any] = self._setting("quantization_config") or {}
         require_well_formed(self.quantization, self.name)
+        self._entry_point = self.config.pop("transformers_weights", None)  # an output has files of its own
+        if not config_file and (self.is_quantized or self._setting("tie_word_embeddings")):
+            with contextlib.suppress(MoequantError):  # faults of the files are told when the files are needed
+                self._correct_config()
 
     @property
     def is_quantized(self) -> bool:
@@ -76,7 +84,13 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> TensorFiles:
-        return TensorFiles(self.folder)
+        tensors = TensorFiles(self.folder, entry_point=self._entry_point and str(self._entry_point))
+        require_merged(tensors, self.name, is_from_hub=bool(self.revision))
+        # Of two tied tensors, safetensors' own `save_model` keeps the first by name, which is the head.
+        keeps_head_only = _HEAD in tensors and not any("embed" in name for name in tensors.entries)
+        if keeps_head_only and self._setting("tie_word_embeddings") and not self.is_quantized:
+            tensors.rename(_HEAD, _EMBEDDING)
+        return tensors
 
     @property
     def short_name(self) -> str:
@@ -99,9 +113,9 @@ class Checkpoint:
         """The dtype that engines serve it in: the config's, else that of its largest float tensor."""
         name = self._setting("dtype") or self._setting("torch_dtype")
         if str(name) not in _DTYPES:
-            if not (floats := [entry for entry in self.tensors.entries.values() if entry.dtype in _STORED_DTYPES]):
+            if not (floats := [entry for entry in self.tensors.entries.values() if entry.dtype in PLAIN_DTYPES]):
                 raise MoequantError(f"{self.name} holds no bf16, fp16 or fp32 tensor")
-            name = _STORED_DTYPES[max(floats, key=lambda entry: entry.size).dtype]
+            name = PLAIN_DTYPES[max(floats, key=lambda entry: entry.size).dtype]
         return _DTYPES[name]
 
     @property
@@ -132,33 +146,76 @@ class Checkpoint:
             candidates = [f"{module}.{suffix}" for suffix in (*FORMAT.suffixes, *FORMAT.other_suffixes)]
         elif self.format and is_weight and f"{module}.{self.format.marker}" in self.tensors:
             candidates = [f"{module}.{suffix}" for suffix in self.format.suffixes]
-        elif name in self.tensors and self.tensors.entries[name].dtype.startswith("F8"):
-            candidates = [name, *(name + suffix for suffix in fp8.SCALE_SUFFIXES)]
-            candidates += [f"{module}.{suffix}" for suffix in fp8.ACTIVATION_SCALES]
+        elif name in self.tensors and self._may_be_scaled(name):
+            candidates = [name, *(name + suffix for suffix in (*fp8.SCALE_SUFFIXES, fp8.ZERO_POINT_SUFFIX))]
         else:
             candidates = [name]
         return [candidate for candidate in candidates if candidate in self.tensors]
 
-    def read(self, name: str, columns: int | None = None) -> Weight:
-        """One weight. FP8 is decoded. A quantized matrix needs its width given, and stays packed if it can."""
+    def read(self, name: str, columns: int | None = None, device: torch.device = HOST) -> Weight:
+        """One weight. FP8 is decoded. A quantized matrix needs its width given, and stays packed if it can.
+
+        A plain or FP8 weight is read onto `device`.
+        """
         module = name.removesuffix(".weight")
         if columns and (self._is_expanded(name) or (name not in self.tensors and self.parts(name))):
             try:
                 return self._decode(module, columns)
             except MoequantError as error:
                 raise MoequantError(f"{module} in {self.name} cannot be read: {error}") from error
-        tensor = self.tensors[name]
+        tensor = self.tensors.read(name, device)
         if self.format and columns and tensor.ndim == 2 and (declared := self._declared_by_name(module)):
             raise MoequantError(f"{self.name} stores {module} unquantized, but its config says {declared}")
         if columns and tensor.ndim > 1 and not tensor.is_floating_point():
             raise MoequantError(f"{self.name} stores {name} as {tensor.dtype}, which its config does not explain")
-        if not self.tensors.entries[name].dtype.startswith("F8"):
-            return tensor
+        try:
+            return self._scaled(name, tensor)
+        except MoequantError as error:
+            raise MoequantError(f"{name} in {self.name} cannot be read: {error}") from error
+
+    def _correct_config(self) -> None:
+        """Where its weights are at hand and contradict it."""
+        if not (folder := local_folder(self.name)):
+            return
+        is_given = Path(self.name).expanduser().is_dir()  # else it is in the Hub's cache, and may be outdated
+        tensors = self.tensors if is_given else TensorFiles(folder)
+        if self.is_quantized and is_leftover(self.quantization, tensors):
+            self.config, self.quantization = with_setting(self.config, "quantization_config", None), {}
+            vars(self).pop("tensors", None)  # they were opened as those of a quantized model
+        if not self.is_quantized and self._setting("tie_word_embeddings") and has_own_head(tensors):
+            self.config = with_setting(self.config, "tie_word_embeddings", False)
+
+    def _is_fp8(self, name: str) -> bool:
+        return self.tensors.entries[name].dtype.startswith("F8")
+
+    def _may_be_scaled(self, name: str) -> bool:
+        """A script that widens FP8 weights may leave their scales behind, applied or not."""
+        return self._is_fp8(name) or (not self.is_quantized and name.endswith((".weight", "_proj")))
+
+    def _scaled(self, name: str, tensor: Tensor) -> Tensor:
+        """The value of a tensor that may hold FP8 codes."""
         scales = [name + suffix for suffix in fp8.SCALE_SUFFIXES if name + suffix in self.tensors]
-        if not scales:
-            raise MoequantError(f"{self.name} stores {name} in FP8 but lacks its scale, {name}_scale_inv")
-        block = next(iter(block_shapes(self.quantization)), None)
-        return fp8.decode_fp8(name, tensor, self.tensors[scales[0]], block, self.dtype)
+        if not self._is_fp8(name):
+            if not scales or not self._may_be_scaled(name) or tensor.ndim < 2 or not tensor.is_floating_point():
+                return tensor
+            if not fp8.holds_fp8_codes(tensor):
+                if self.quantization:  # engines would scale it once more
+                    raise MoequantError(
+                        f"it has a scale, {scales[0]}, but does not hold FP8 values; if the weights are decoded "
+                        "already, remove quantization_config from config.json"
+                    )
+                return tensor
+        if len(scales) != 1:
+            fault = f"has two scales, {' and '.join(scales)}" if scales else f"lacks its scale, {name}_scale_inv"
+            raise MoequantError(f"it is stored in FP8 but {fault}")
+        foreign = [
+            part for suffix in fp8.FOREIGN_PARTS if (part := name.removesuffix("weight") + suffix) in self.tensors
+        ]
+        if (zeros := name + fp8.ZERO_POINT_SUFFIX) in self.tensors and self.tensors[zeros].float().any():
+            foreign.append(zeros)
+        if foreign:
+            raise MoequantError(f"it is FP8 that needs {foreign[0]} beside its scale, and that is not decoded")
+        return fp8.decode_fp8(tensor, self.tensors.read(scales[0], tensor.device), self.quantization, self.dtype)
 
     def _is_expanded(self, name: str) -> bool:
         return bool(self.packing_obstacle) and name.endswith(".weight") and f"{name}_scale" in self.tensors

@@ -1,20 +1,22 @@
 """The files that travel with a model's weights: tokenizer, chat template, licence, code.
 
 An output may be published, and a model's folder often holds training data, logs or keys as well. So only files of
-known kinds are taken, and links are followed only to where the model itself lives.
+known kinds are taken, and links are followed only to where this model or another lives.
 """
 
 from fnmatch import fnmatch
 from pathlib import Path
 
+from moequant.checkpoint.hub import local_folder
 from moequant.checkpoint.reader import TOKENIZER_FILES, Checkpoint
 from moequant.checkpoint.tensor_files import INDEX
 from moequant.errors import MoequantError
 
+_DRAFTS = "*mtp*.safetensors"
 _CARRIED = (
     *TOKENIZER_FILES,
     *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
-    *("generation_config.json", "*processor_config.json", "*mtp*.safetensors"),
+    *("generation_config.json", "*processor_config.json", _DRAFTS),
     *("licen[cs]e*", "*-licen[cs]e*", "notice*", "copying*", "*use_policy*", "readme*.md"),
 )
 _CARRIED_FROM_SUBFOLDERS_TOO = ("*.py", "*.jinja")
@@ -23,22 +25,35 @@ _RENAMED = {"README.md": "SOURCE_README.md"}
 
 def side_files(source: Checkpoint) -> tuple[dict[str, Path], list[str]]:
     """Each carried file's name in the output and its path now; and the names of what is left behind."""
-    folder, replaced = source.folder, {"config.json", INDEX, *source.tensors.files}
+    folder, replaced = source.folder, {"config.json", INDEX, str(source.tensors.entry_point), *source.tensors.files}
     homes = {folder.resolve(), *((folder / file).resolve().parent for file in replaced)}
     if source.revision:
         homes.add(folder.resolve().parents[2])  # the Hub's cache
     carried, left = {}, []
     for entry in sorted(folder.iterdir()):
-        if entry.name.startswith(".") or entry.name in replaced:
+        if entry.name.startswith(".") or entry.name in (file.partition("/")[0] for file in replaced):
             continue
         paths = _carried_within(entry)
         left += [] if paths else [entry.name]
         for path in paths:
             target, name = path.resolve(), path.relative_to(folder).as_posix()
-            if not homes.intersection(target.parents) or not target.is_file():
+            if not (homes.intersection(target.parents) or _is_borrowed(path, target)) or not target.is_file():
                 raise MoequantError(f"{path} links to {target}, which is no file of the model; replace it with a copy")
             carried[_RENAMED.get(name, name)] = path
     return carried, left
+
+
+def unread_drafts(source: Checkpoint) -> list[str]:
+    """Draft models at hand whose tensors are not named as a part of this one, so that their files are copied whole."""
+    folder = local_folder(source.name)
+    files = sorted(path.name for path in folder.iterdir()) if folder else []
+    return [file for file in files if fnmatch(file.lower(), _DRAFTS) and file not in source.tensors.files]
+
+
+def _is_borrowed(link: Path, target: Path) -> bool:
+    """Whether it stands for the same file of another model, as a fine-tune's tokenizer may for its base model's."""
+    is_cached = target.parent.name == "blobs" and target.parent.parent.name.startswith("models--")
+    return is_cached or (target.name == link.name and target.with_name("config.json").is_file())
 
 
 def _carried_within(entry: Path) -> list[Path]:

@@ -3,9 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError, HFValidationError
-
+from moequant.checkpoint.hub import fetch_file
 from moequant.checkpoint.manifest import MANIFEST, mean_expert_error, read_manifest
 
 _COPIED = ("recipe_name", "recipe", "schemes", "data", "source", "tensor_parallel")
@@ -15,10 +13,9 @@ def read_provenance(model: str) -> dict[str, Any] | None:
     """None for a bare config, and for a checkpoint that moequant did not make. No weight is downloaded."""
     folder = Path(model).expanduser()
     if not folder.exists():
-        try:
-            folder = Path(huggingface_hub.hf_hub_download(model, MANIFEST)).parent
-        except (OSError, EntryNotFoundError, HFValidationError):
+        if not (file := fetch_file(model, MANIFEST)):
             return None
+        folder = file.parent
     manifest = read_manifest(folder)
     if not manifest or not manifest["schemes"]["experts"]:  # the latter is only pruned
         return None

@@ -1,6 +1,5 @@
 """What a config says of a model, whether or not moequant can quantize it."""
 
-import copy
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -13,7 +12,7 @@ from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 from moequant.checkpoint.reader import Checkpoint
 from moequant.errors import MoequantError
 from moequant.footprint import distinct_tensors
-from moequant.models.architecture import Architecture
+from moequant.models.architecture import Architecture, parsed_floats
 from moequant.models.families import FAMILIES
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
@@ -111,7 +110,7 @@ class Structure:
         raw = self.checkpoint.config
         if not self.architecture or not raw.get("vision_config"):
             return 0
-        settings = {key: copy.deepcopy(value) for key, value in raw.items() if key != "quantization_config"}
+        settings = {key: value for key, value in parsed_floats(raw).items() if key != "quantization_config"}
         try:
             with torch.device("meta"):
                 whole = AutoModelForImageTextToText.from_config(CONFIG_MAPPING[self.model_type].from_dict(settings))

@@ -11,6 +11,7 @@ import torch
 
 from moequant.calibration.windows import WindowReader, window_length
 from moequant.checkpoint.card import serve_command
+from moequant.checkpoint.fp8 import quantization_name
 from moequant.checkpoint.reader import Checkpoint
 from moequant.devices import choose_device
 from moequant.errors import MoequantError
@@ -21,8 +22,9 @@ from moequant.inspection.provenance import read_provenance
 from moequant.inspection.routing import measure_routing
 from moequant.inspection.serving import Server, Workload
 from moequant.inspection.structure import Structure
-from moequant.inspection.weights import Described, current_size, has_weights, quantization_name
+from moequant.inspection.weights import Described, current_size, has_weights
 from moequant.models.architecture import Architecture
+from moequant.models.trial import require_streamable
 from moequant.options import flag, listed
 from moequant.plan import Plan, make_plan
 from moequant.progress import SILENT, Progress
@@ -75,6 +77,7 @@ def inspect(
         if structure.obstacle:
             raise MoequantError(f"routing cannot be measured: {structure.obstacle}")
         stored, chosen = Described(structure), choose_device(device)
+        require_streamable(stored.architecture)
         gpus, length = _expert_gpus(stored.architecture, ep), window_length(stored.architecture, seq_len)
         stored.used_tensors()  # fails if any is missing
         windows = WindowReader(stored, chosen, trust_remote_code).mix(sources, samples or _SAMPLES, length)
@@ -131,6 +134,7 @@ def _plan(structure: Structure, recipe: Recipe, tp: int) -> tuple[Plan | None, s
         make_plan(written, Recipe())
     except MoequantError as error:
         return None, str(error)
+    require_streamable(written)
     return make_plan(written, recipe, tp), None  # what fails now is the user's choice, not the model
 
 

@@ -116,11 +116,5 @@ def _declares_schemes(quantization: dict[str, Any]) -> bool:
     return method in ("awq", "gptq") and isinstance(quantization.get("bits"), int)
 
 
-def quantization_name(quantization: dict[str, Any]) -> str | None:
-    if not quantization:
-        return None
-    return "fp8" if is_fp8_config(quantization) else str(quantization.get("quant_method"))
-
-
 def _is_layer_matrix(name: str, tensor: Tensor) -> bool:
     return tensor.ndim > 1 and ".layers." in name and not ROUTER.search(name) and not re.search("conv|bias", name)

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeTopKRouter
 
-from moequant.errors import MoequantError
+from moequant.errors import MoequantError, brief
 from moequant.models.families import FAMILIES, FEED_FORWARD_NORM, SITES, VALUES, Family, Site, unlisted_family
 from moequant.models.input_scaled import InputScaledBlock
 
@@ -23,8 +23,21 @@ _LIMITS = {
     r"experts": 4096,
     r"(hidden|intermediate|vocab)_size|_dim|_heads|_rank": 1 << 24,
 }
-# How transformers marks experts that are not plain SwiGLU, with each flag's plain value.
-_PLAIN_EXPERTS = {"has_gate": True, "has_bias": False, "is_concatenated": True, "has_post_expert_norm": False}
+_ROUTED = re.compile("expert|router", re.IGNORECASE)  # in the name of a module
+# How transformers marks experts that are not plain SwiGLU, with each flag's plain value and what the other means.
+_PLAIN_EXPERTS = {
+    "has_gate": (True, "no gate"),
+    "has_bias": (False, "biases"),
+    "is_concatenated": (True, "gate and up interleaved"),
+    "has_post_expert_norm": (False, "a norm on their output"),
+    "is_transposed": (False, "transposed weights"),
+}
+
+
+def parsed_floats(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy, with numbers for what transformers saves as {"__float__": "Infinity"}."""
+    parsed: dict[str, Any] = PreTrainedConfig._decode_special_floats(config)
+    return parsed
 
 
 class Architecture:
@@ -41,7 +54,7 @@ class Architecture:
 
         found = [self._find_experts(layer) for layer in self.layers]
         self.moe_layers = [index for index, experts in enumerate(found) if experts]
-        if not self.moe_layers and any("expert" in name.lower() for name, _ in self.skeleton.named_modules()):
+        if not self.moe_layers and any(_ROUTED.search(name) for name, _ in self.skeleton.named_modules()):
             raise MoequantError(f"{name} ({model_type}) is not supported: its experts are not stacked SwiGLU ones")
         if not self.moe_layers:
             raise MoequantError(
@@ -72,7 +85,9 @@ class Architecture:
                 if self._traits.softmax_router:
                     self._install_softmax_routers(model)
         except Exception as error:  # its classes take the config on trust, and fail in every way
-            reason = str(error).partition("\n")[0]
+            reason = brief(error)
+            if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+                reason = f"it has no text-only causal class for {self.config.model_type}"
             raise MoequantError(f"transformers cannot build {self.name} as a language model: {reason}") from error
         return model.eval().requires_grad_(False)
 
@@ -80,7 +95,10 @@ class Architecture:
         """The activations of one layer that a quantized matrix may read."""
         if not self.family.listed:
             return []
-        modules = dict(self.layers[index].named_modules())
+        # A shared expert may have a width of zero, and then has nothing to quantize.
+        layer = self.layers[index]
+        empty = {name.removesuffix(".weight") for name, weight in layer.named_parameters() if not weight.numel()}
+        modules = dict(layer.named_modules()).keys() - empty
 
         def present(*names: str) -> tuple[str, ...]:
             named = (name.format(block=self.block, router=self.router) for name in names)
@@ -111,7 +129,7 @@ class Architecture:
     def _parse(self, config: dict[str, Any], model_type: str) -> Any:
         if model_type not in CONFIG_MAPPING:
             raise MoequantError(f"{self.name} has the model type {model_type}, which transformers has no class for")
-        settings = copy.deepcopy(config)
+        settings = parsed_floats(config)
         for level in (settings, *(part for key, part in settings.items() if key.endswith("_config"))):
             if isinstance(level, dict):
                 self._require_within_limits(level)
@@ -164,13 +182,13 @@ class Architecture:
         raise MoequantError(f"{self.name} is not supported: its experts have no linear router beside them")
 
     def _require_plain_experts(self, experts: nn.Module, model_type: str) -> None:
-        odd = [flag for flag, plain in _PLAIN_EXPERTS.items() if getattr(experts, flag, plain) != plain]
-        if getattr(experts, "is_transposed", False):
-            odd.append("is_transposed")
+        odd = [fault for flag, (plain, fault) in _PLAIN_EXPERTS.items() if getattr(experts, flag, plain) != plain]
         if getattr(getattr(experts, "_apply_gate", None), "__name__", "") != "_default_apply_gate":
             odd.append("a gate of its own")
-        if "silu" not in type(getattr(experts, "act_fn", None)).__name__.lower():
+        if (activation := getattr(experts, "act_fn", None)) is not None and not _is_silu(activation):
             odd.append("not SiLU")
+        if activation is None and not odd:
+            odd.append("an activation of their own")
         if odd:
             raise MoequantError(
                 f"{self.name} ({model_type}) is not supported: moequant calibrates, writes and runs only plain "
@@ -190,3 +208,12 @@ class Architecture:
         for target in sorted(target for target in targets if any(target in name for name in names)):
             raise MoequantError(f"{self.name} ({model_type}) is not supported: it stores {target} under another name")
         return family
+
+
+def _is_silu(activation: Any) -> bool:
+    """By what it computes: it may be a module or a function, under any name."""
+    inputs = torch.linspace(-20, 20, 41, device="cpu")
+    try:
+        return torch.allclose(activation(inputs), nn.functional.silu(inputs))
+    except (RuntimeError, TypeError):  # it has weights of its own, or takes other inputs
+        return False

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from moequant.checkpoint.reader import Checkpoint, Weight
+from moequant.devices import HOST
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel
@@ -49,8 +50,8 @@ class DeepseekAsQwen2(StoredModel):
     def outer(self, skip: Any = ()) -> dict[str, Weight]:
         return self._deepseek.outer(skip)
 
-    def layer(self, index: int) -> dict[str, Weight]:
-        source = self._deepseek.layer(index)
+    def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
+        source = self._deepseek.layer(index, device)
         weights = {name.replace(".shared_experts.", ".shared_expert."): weight for name, weight in source.items()}
         if isinstance(down := weights.get(_DOUBLED), torch.Tensor):
             down.mul_(2)

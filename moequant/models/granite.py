@@ -6,9 +6,11 @@ four multipliers, which fold into the weights once the residual stream is divide
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moequant.checkpoint.reader import Checkpoint, Weight
+from moequant.devices import HOST
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel
@@ -50,8 +52,8 @@ class GraniteAsMixtral(StoredModel):
     def outer(self, skip: Any = ()) -> dict[str, Weight]:
         return self._folded(self._granite.outer(skip))
 
-    def layer(self, index: int) -> dict[str, Weight]:
-        weights = self._granite.layer(index)
+    def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
+        weights = self._granite.layer(index, device)
         renamed = {
             name.replace("block_sparse_moe.", "mlp.").replace(".router.", ".gate."): weights[name] for name in weights
         }

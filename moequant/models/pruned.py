@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from moequant.checkpoint.reader import Weight
+from moequant.devices import HOST
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel
@@ -66,8 +67,8 @@ class Pruned(StoredModel):
     def outer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
         return self.whole.outer(skip)
 
-    def layer(self, index: int) -> dict[str, Weight]:
-        return self.whole.layer(index)
+    def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
+        return self.whole.layer(index, device)
 
     def used_tensors(self) -> set[str]:
         return self.whole.used_tensors()

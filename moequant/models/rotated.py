@@ -7,6 +7,8 @@ from torch import Tensor
 
 from moequant.algorithms.rotation import Rotation
 from moequant.checkpoint.reader import Weight
+from moequant.checkpoint.side_files import unread_drafts
+from moequant.devices import HOST
 from moequant.models.architecture import Architecture
 from moequant.models.families import ATTENTION_NORM, FEED_FORWARD_NORM, STREAM_WRITERS, VALUES
 from moequant.models.stored import EMBEDDING, StoredModel
@@ -24,6 +26,8 @@ def residual_obstacle(model: StoredModel) -> str | None:
         return "its norms subtract the mean, which a rotation changes"
     if others := [name for name in model.carried_tensors() if not name.endswith("inv_freq")]:
         return f"other parts use the stream too, such as {others[0]}"
+    if drafts := unread_drafts(model.checkpoint):
+        return f"the draft model in {drafts[0]} uses the stream too"
     return None
 
 
@@ -82,8 +86,8 @@ class Rotated(StoredModel):
             self._rotate(self._rotation, weights[EMBEDDING])
         return {name: weight for name, weight in weights.items() if name not in skip}
 
-    def layer(self, index: int) -> dict[str, Weight]:
-        architecture, weights = self.architecture, _tensors(self._inner.layer(index))
+    def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
+        architecture, weights = self.architecture, _tensors(self._inner.layer(index, device))
         for site in architecture.sites(index):
             if site.maker == VALUES and self._values:
                 heads = architecture.config.num_key_value_heads

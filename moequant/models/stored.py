@@ -7,13 +7,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from moequant.checkpoint.fp8 import RUN_TIME_SCALE
 from moequant.checkpoint.reader import Checkpoint, Weight, is_finite
+from moequant.checkpoint.stale_config import HEADS, PREFIXES, has_own_head
+from moequant.devices import HOST
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.packing import PackedWeight
 
 EMBEDDING = "model.embed_tokens.weight"
-_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 
 
 def disk_name(architecture: Architecture, name: str) -> str:
@@ -40,7 +42,7 @@ class StoredModel:
     @cached_property
     def prefix(self) -> str:
         """What precedes "layers.0." on disk."""
-        for prefix in _PREFIXES:
+        for prefix in PREFIXES:
             if any(name.startswith(f"{prefix}layers.0.") for name in self.checkpoint.tensors.entries):
                 return prefix
         raise MoequantError(f"{self.checkpoint.name} has no tensors under model.layers.0")
@@ -66,17 +68,17 @@ class StoredModel:
             name: self._read(disk, shapes[name].shape) for name, disk in self.outer_names.items() if name not in skip
         }
 
-    def layer(self, index: int) -> dict[str, Weight]:
-        """Every tensor of one decoder layer, by its name within the layer."""
+    def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
+        """Every tensor of one decoder layer, by its name within the layer. Plain experts are read onto `device`."""
         weights = {}
         for name, expected in self.architecture.layers[index].state_dict().items():
             names = self._layer_names(index, name)
             if name not in (self.architecture.gate_up, self.architecture.down):
                 weights[name] = self._read(names[0], expected.shape)
             elif len(names) == 1 and ".experts.0." not in names[0]:
-                weights[name] = self._read_fused(names[0], expected.shape)
+                weights[name] = self._read_fused(names[0], expected.shape, device)
             else:
-                weights[name] = self._read_stacked(names, expected.shape)
+                weights[name] = self._read_stacked(names, expected.shape, device)
         return weights
 
     def tensor(self, index: int, name: str) -> Tensor:
@@ -93,10 +95,10 @@ class StoredModel:
         assert isinstance(head, Tensor)
         return head
 
-    def source_layer(self, index: int) -> dict[str, Tensor]:
+    def source_layer(self, index: int, device: torch.device = HOST) -> dict[str, Tensor]:
         """A layer that is to be quantized, whose weights must be plain and finite."""
         weights = {}
-        for name, weight in self.layer(index).items():
+        for name, weight in self.layer(index, device).items():
             if not isinstance(weight, Tensor) or not is_finite(weight):
                 raise MoequantError(f"{name} in layer {index} of the source holds NaN or infinity")
             weights[name] = weight
@@ -121,17 +123,18 @@ class StoredModel:
 
     @cached_property
     def _has_another_head(self) -> bool:
-        tensors = self.checkpoint.tensors
-        heads = [name for name in ("lm_head.weight", "language_model.lm_head.weight") if self.checkpoint.parts(name)]
-        if not self.is_tied or not heads or heads[0] not in tensors:
-            return self.is_tied and bool(heads)  # a packed one cannot equal it
-        embedding = tensors[self.outer_names[EMBEDDING]]
-        return not torch.equal(tensors[heads[0]].to(embedding.dtype), embedding)
+        checkpoint = self.checkpoint
+        is_packed = any(checkpoint.parts(name) and name not in checkpoint.tensors for name in HEADS)
+        return self.is_tied and (is_packed or has_own_head(checkpoint.tensors))
 
     def carried_tensors(self) -> list[str]:
         """The other weights on disk, such as a vision tower or a multi-token-prediction layer."""
         rest = self.checkpoint.tensors.entries.keys() - self.used_tensors()
         companions = {part for name in rest for part in self.checkpoint.parts(name) if part != name}
+        has_fp8 = any(entry.dtype.startswith("F8") for entry in self.checkpoint.tensors.entries.values())
+        companions |= {
+            name for name in filter(RUN_TIME_SCALE.search, rest) if has_fp8 or name.startswith(self.prefix + "layers.")
+        }
         # Some checkpoints store a tied head twice. The copy is not needed, and folds would leave it behind.
         return sorted(name for name in rest - companions if not (self.is_tied and name.endswith("lm_head.weight")))
 
@@ -149,21 +152,21 @@ class StoredModel:
         experts = range(architecture.num_experts)
         return [f"{layer}{module}.weight" for e in experts for module in expert_modules(architecture, e)[wanted]]
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> Weight:
-        weight = self.checkpoint.read(name, columns=shape[-1] if shape else None)
+    def _read(self, name: str, shape: tuple[int, ...], device: torch.device = HOST) -> Weight:
+        weight = self.checkpoint.read(name, columns=shape[-1] if shape else None, device=device)
         if tuple(weight.shape) != tuple(shape):
             raise MoequantError(
                 f"{self.checkpoint.name}: {name} is {list(weight.shape)}, but the config implies {list(shape)}"
             )
         return weight
 
-    def _read_fused(self, name: str, shape: torch.Size) -> Tensor:
+    def _read_fused(self, name: str, shape: torch.Size, device: torch.device) -> Tensor:
         experts, rows, columns = shape
         if name not in self.checkpoint.tensors:
             raise MoequantError(f"{self.checkpoint.name} packs {name} as a stack; packed experts are read one by one")
         stored = self.checkpoint.tensors.entries[name].shape
         transposed = self._fused_transposed(name) if rows == columns else stored == (experts, columns, rows)
-        weight = self._read(name, (experts, columns, rows) if transposed else shape)
+        weight = self._read(name, (experts, columns, rows) if transposed else shape, device)
         assert isinstance(weight, Tensor)  # no format packs stacked experts
         return weight.mT.contiguous() if transposed else weight
 
@@ -177,9 +180,9 @@ class StoredModel:
             for name in (architecture.gate_up, architecture.down)
         )
 
-    def _read_stacked(self, names: list[str], shape: torch.Size) -> Weight:
+    def _read_stacked(self, names: list[str], shape: torch.Size, device: torch.device) -> Weight:
         experts, rows, columns = shape
-        matrices: Iterator[Weight] = (self._read(name, (rows * experts // len(names), columns)) for name in names)
+        matrices = (self._read(name, (rows * experts // len(names), columns), device) for name in names)
         packed: list[PackedWeight] = []
         for matrix in matrices:
             if not isinstance(matrix, PackedWeight) or (packed and _scheme(matrix) != _scheme(packed[0])):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from moequant.checkpoint.reader import Weight
 from moequant.devices import batch_tokens, compute_dtype, limit_kernel_caches
+from moequant.errors import MoequantError
 from moequant.models.assemble import fill, fill_buffers, route_in_fp32
 from moequant.models.stored import EMBEDDING, StoredModel
 
@@ -76,7 +77,8 @@ class StreamedModel:
         """Build a layer from `weights`, by default those on disk."""
         blank = self.architecture.layers[index]
         module = copy.deepcopy(blank, {id(self.architecture.skeleton.config): self._shell.config})
-        fill(module, weights or self.stored.layer(index), self.stored.checkpoint.dtype, self.dtype, self.device)
+        weights = weights or self.stored.layer(index, self.device)
+        fill(module, weights, self.stored.checkpoint.dtype, self.dtype, self.device)
         if self._fp32_routing and index in self.architecture.moe_layers:
             route_in_fp32(module.get_submodule(self.architecture.router))
         return Layer(index, module, partial(self._layer_arguments, index), self.device)
@@ -135,4 +137,9 @@ class StreamedModel:
             self._arguments[index, hidden_states.shape[1]] = args, kwargs
         if index == 0:
             self._embedded = hidden_states
+            if hidden_states.shape[2:] != (size := self.architecture.hidden_size,):
+                width = " × ".join(map(str, hidden_states.shape[2:]))
+                raise MoequantError(
+                    f"the residual stream is {width} wide, and moequant carries only the hidden size, {size}"
+                )
         return self._final if self._final.numel() else hidden_states

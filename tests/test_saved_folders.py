@@ -63,6 +63,14 @@ def test_a_draft_layer_outside_the_index_is_treated_like_one_in_it(tmp_path, fil
     assert not (results[0].path / file).exists()
 
 
+def test_a_second_copy_of_the_draft_layer_is_left_behind(tmp_path):
+    model = store_in_fp8(make_source(tmp_path / "model", "glm4_moe_mtp"))
+    save_file({name: t for name, t in read_tensors(model).items() if "eh_proj" in name}, model / "mtp.safetensors")
+    output = rounded(model)
+    assert any("eh_proj" in name for name in read_tensors(output))
+    assert not (output / "mtp.safetensors").exists()
+
+
 def test_a_draft_model_with_names_of_its_own_is_copied_and_forbids_rotation(model):
     save_file({"fc.weight": torch.ones(4, 4)}, model / "mtp.safetensors")
     with pytest.warns(UserWarning, match=r"not rotated: the draft model in mtp\.safetensors"):
@@ -92,9 +100,23 @@ def with_shards_of_an_earlier_save(model):
     save_file({name: -tensor for name, tensor in read_tensors(model).items()}, model / "old-00001-of-00001.safetensors")
 
 
+def renamed(model, rename):
+    edit_tensors(model, lambda tensors: tensors.update({rename(name): tensors.pop(name) for name in list(tensors)}))
+
+
+def with_a_wrappers_prefix(model):
+    renamed(model, lambda name: f"model.{name}")
+
+
+def with_the_blocks_name_in_memory(model):
+    renamed(model, lambda name: name.replace("block_sparse_moe", "mlp"))
+
+
 @pytest.mark.parametrize(
     "change",
     [
+        with_a_wrappers_prefix,
+        with_the_blocks_name_in_memory,
         with_a_stale_index,
         with_shards_in_a_subfolder,
         with_weights_that_the_config_names,
@@ -105,6 +127,22 @@ def test_the_weights_are_those_that_transformers_loads(model, source, quantized,
     change(model)
     assert torch.equal(stock_logits(model), stock_logits(source()))
     assert_same_model(rounded(model), quantized())
+
+
+def test_a_model_that_was_saved_without_its_head_class(source, tmp_path):
+    whole = shutil.copytree(source(tie_word_embeddings=True), tmp_path / "whole")
+    base = shutil.copytree(whole, tmp_path / "base")
+    renamed(base, lambda name: name.removeprefix("model."))
+    edit_config(base, lambda config: config.update(architectures=["MixtralModel"]))
+    assert torch.equal(stock_logits(base), stock_logits(whole))
+    assert_same_model(rounded(base), rounded(whole))
+
+
+def test_settings_for_how_to_run_a_model_do_not_change_its_output(model, quantized):
+    settings = {"attn_implementation": "flash_attention_2", "experts_implementation": "sonicmoe", "return_dict": False}
+    edit_config(model, lambda config: config.update(settings, gradient_checkpointing=True))
+    actual, expected = (moequant.load(folder, "cpu")(random_ids()).logits for folder in (rounded(model), quantized()))
+    assert torch.equal(actual, expected)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +179,13 @@ def test_a_quantization_config_that_may_be_true_is_heeded(model, block, tensors)
 def test_an_adapter_beside_the_weights_stops_the_run(model, file):
     (model / file).write_text("a fine-tune")
     with pytest.raises(MoequantError, match=f"{file}.*merge it first"):
+        rounded(model)
+
+
+def test_an_adapter_is_known_by_its_tensors_whatever_its_file_is_called(model):
+    name = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
+    save_file({name: torch.ones(4, 128)}, model / "tuned.safetensors")
+    with pytest.raises(MoequantError, match=r"tuned\.safetensors.*merge it first"):
         rounded(model)
 
 
@@ -188,9 +233,18 @@ def test_a_shared_expert_of_no_width(source, tmp_path, family, empty, options):
     assert distance(moequant.load(output, "cpu")(random_ids()).logits.float(), expected) < 0.4
 
 
-def test_a_tokenizer_that_links_to_its_base_models(model, source):
-    (model / "tokenizer.json").unlink()
-    (model / "tokenizer.json").symlink_to(source() / "tokenizer.json")
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_the_empty_tensors_of_such_an_expert_need_not_be_stored(source, tmp_path):
+    whole = shutil.copytree(source("glm4_moe", n_shared_experts=0), tmp_path / "whole")
+    model = shutil.copytree(whole, tmp_path / "model")
+    edit_tensors(model, lambda tensors: [tensors.pop(name) for name in list(tensors) if "shared_experts" in name])
+    assert_same_model(rounded(model), rounded(whole))
+
+
+def test_links_to_a_tokenizer_that_is_kept_apart_and_to_nothing(model, source, tmp_path):
+    (model / "tokenizer.json").rename(tmp_path / "tokenizer.json")
+    (model / "tokenizer.json").symlink_to(tmp_path / "tokenizer.json")
+    (model / "README.md").symlink_to(tmp_path / "gone")
     copy = rounded(model) / "tokenizer.json"
     assert not copy.is_symlink()
     assert copy.read_bytes() == (source() / "tokenizer.json").read_bytes()

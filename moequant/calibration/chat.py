@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
 from moequant.errors import MoequantError
 
 _FIXED_DATE = "January 01, 2025"
@@ -28,6 +30,8 @@ def chat_ids(
         messages = [_in_parts(turn) for turn in messages]
     try:
         text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    except TemplateSyntaxError as error:
+        raise MoequantError(f"the model's chat template has a fault in its line {error.lineno}: {error}") from error
     except Exception as error:  # a template is a program, and can fail as any does
         raise MoequantError(f"the model's chat template refuses this conversation: {error}") from error
     return list(tokenizer(encodable(text), add_special_tokens=False)["input_ids"])  # the template has put them in

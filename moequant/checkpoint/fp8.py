@@ -14,12 +14,14 @@ from moequant.errors import MoequantError
 
 # After a weight's name: DeepSeek's spelling, that of most others, and ModelOpt's for stacked experts. All multiply.
 SCALE_SUFFIXES = ("_scale_inv", "_scale", "_weight_scale")
+OTHER_SCALE_NAMES = ("scale", "qscale_weight")  # after a module's name: DeepSeek-V4's, and Mistral's
 ZERO_POINT_SUFFIX = "_zero_point"
 # After a module's name: what would enter a weight's value or its input in a way that `decode_fp8` does not follow.
 FOREIGN_PARTS = ("weight_scale_2", "weight_global_scale", "weight_g_idx", "pre_quant_scale")
 # For rounding activations and the KV cache. They say nothing of the weights, and a fold or a rotation outdates them.
 RUN_TIME_SCALE = re.compile(
     r"[._](input|output|activation)_(scale(_ub)?|zero_point)$|attn\.(\w+\.)?(q|k|v|kv|prob)_(scale|zero_point)$"
+    r"|\.qscale_act$"
 )
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8")
 _DEFAULT_BLOCK, _MX_BLOCK = (128, 128), (1, 32)

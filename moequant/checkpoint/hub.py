@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub import constants
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -24,6 +25,12 @@ OTHER_WEIGHTS = (
 )
 _CONFIG_LIMIT = 16_000_000  # bytes; real ones with long `ignore` lists reach a few MB
 _JSON_LIMIT = 64_000_000  # the manifest of a model with a trillion weights takes 5 MB
+_LONGEST_WAIT = 86_400  # seconds
+
+# People set these to billions to mean "never", and past 24 days opening a connection overflows. Capped on import, so
+# that it holds for what transformers, datasets and lm-eval fetch too.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
+constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _LONGEST_WAIT)
 
 
 def read_json(path: Path, limit: int = _JSON_LIMIT) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from moequant.checkpoint.expansion import expand, has_scattered_groups
 from moequant.checkpoint.formats import FORMAT, FORMATS, Format, Scheme
 from moequant.checkpoint.hub import fetch_config, fetch_folder, local_folder
 from moequant.checkpoint.quantization_config import require_well_formed
+from moequant.checkpoint.spellings import is_base_model, use_usual_names
 from moequant.checkpoint.stale_config import PLAIN_DTYPES, has_own_head, is_leftover, with_setting
 from moequant.checkpoint.tensor_files import TensorFiles
 from moequant.devices import HOST
@@ -24,7 +26,6 @@ from moequant.packing import PackedWeight
 Weight = Tensor | PackedWeight
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def is_finite(weight: Weight) -> bool:
@@ -84,12 +85,8 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> TensorFiles:
-        tensors = TensorFiles(self.folder, entry_point=self._entry_point and str(self._entry_point))
+        tensors = self._open(self.folder)
         require_merged(tensors, self.name, is_from_hub=bool(self.revision))
-        # Of two tied tensors, safetensors' own `save_model` keeps the first by name, which is the head.
-        keeps_head_only = _HEAD in tensors and not any("embed" in name for name in tensors.entries)
-        if keeps_head_only and self._setting("tie_word_embeddings") and not self.is_quantized:
-            tensors.rename(_HEAD, _EMBEDDING)
         return tensors
 
     @property
@@ -173,29 +170,35 @@ class Checkpoint:
         except MoequantError as error:
             raise MoequantError(f"{name} in {self.name} cannot be read: {error}") from error
 
+    def _open(self, folder: Path) -> TensorFiles:
+        tensors = TensorFiles(folder, entry_point=self._entry_point and str(self._entry_point))
+        if not self.is_quantized:
+            use_usual_names(tensors, is_tied=bool(self._setting("tie_word_embeddings")))
+        return tensors
+
     def _correct_config(self) -> None:
         """Where its weights are at hand and contradict it."""
         if not (folder := local_folder(self.name)):
             return
         is_given = Path(self.name).expanduser().is_dir()  # else it is in the Hub's cache, and may be outdated
-        tensors = self.tensors if is_given else TensorFiles(folder)
+        tensors = self.tensors if is_given else self._open(folder)
         if self.is_quantized and is_leftover(self.quantization, tensors):
             self.config, self.quantization = with_setting(self.config, "quantization_config", None), {}
             vars(self).pop("tensors", None)  # they were opened as those of a quantized model
+            tensors = self._open(folder)
+        if is_base_model(tensors) and isinstance(classes := self.config.get("architectures"), list):
+            self.config["architectures"] = [re.sub("(Text)?Model$", "ForCausalLM", str(name)) for name in classes]
         if not self.is_quantized and self._setting("tie_word_embeddings") and has_own_head(tensors):
             self.config = with_setting(self.config, "tie_word_embeddings", False)
 
-    def _is_fp8(self, name: str) -> bool:
-        return self.tensors.entries[name].dtype.startswith("F8")
-
     def _may_be_scaled(self, name: str) -> bool:
         """A script that widens FP8 weights may leave their scales behind, applied or not."""
-        return self._is_fp8(name) or (not self.is_quantized and name.endswith((".weight", "_proj")))
+        return self.tensors.entries[name].is_fp8 or (not self.is_quantized and name.endswith((".weight", "_proj")))
 
     def _scaled(self, name: str, tensor: Tensor) -> Tensor:
         """The value of a tensor that may hold FP8 codes."""
         scales = [name + suffix for suffix in fp8.SCALE_SUFFIXES if name + suffix in self.tensors]
-        if not self._is_fp8(name):
+        if not self.tensors.entries[name].is_fp8:
             if not scales or not self._may_be_scaled(name) or tensor.ndim < 2 or not tensor.is_floating_point():
                 return tensor
             if not fp8.holds_fp8_codes(tensor):

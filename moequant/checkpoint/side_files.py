@@ -7,16 +7,19 @@ known kinds are taken, and links are followed only to where this model or anothe
 from fnmatch import fnmatch
 from pathlib import Path
 
-from moequant.checkpoint.hub import local_folder
+from moequant.checkpoint.hub import is_at_hand
 from moequant.checkpoint.reader import TOKENIZER_FILES, Checkpoint
 from moequant.checkpoint.tensor_files import INDEX
 from moequant.errors import MoequantError
 
 _DRAFTS = "*mtp*.safetensors"
-_CARRIED = (
+_SETTINGS = (
     *TOKENIZER_FILES,
     *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
-    *("generation_config.json", "*processor_config.json", _DRAFTS),
+    *("generation_config.json", "*processor_config.json"),
+)
+_CARRIED = (
+    *_SETTINGS,
     *("licen[cs]e*", "*-licen[cs]e*", "notice*", "copying*", "*use_policy*", "readme*.md"),
 )
 _CARRIED_FROM_SUBFOLDERS_TOO = ("*.py", "*.jinja")
@@ -29,11 +32,11 @@ def side_files(source: Checkpoint) -> tuple[dict[str, Path], list[str]]:
     homes = {folder.resolve(), *((folder / file).resolve().parent for file in replaced)}
     if source.revision:
         homes.add(folder.resolve().parents[2])  # the Hub's cache
-    carried, left = {}, []
+    carried, left, drafts = {}, [], unread_drafts(source)
     for entry in sorted(folder.iterdir()):
         if entry.name.startswith(".") or entry.name in (file.partition("/")[0] for file in replaced):
             continue
-        paths = _carried_within(entry)
+        paths = [path for path in ([entry] if entry.name in drafts else _carried_within(entry)) if path.exists()]
         left += [] if paths else [entry.name]
         for path in paths:
             target, name = path.resolve(), path.relative_to(folder).as_posix()
@@ -45,15 +48,17 @@ def side_files(source: Checkpoint) -> tuple[dict[str, Path], list[str]]:
 
 def unread_drafts(source: Checkpoint) -> list[str]:
     """Draft models at hand whose tensors are not named as a part of this one, so that their files are copied whole."""
-    folder = local_folder(source.name)
-    files = sorted(path.name for path in folder.iterdir()) if folder else []
-    return [file for file in files if fnmatch(file.lower(), _DRAFTS) and file not in source.tensors.files]
+    if not is_at_hand(source.name):
+        return []
+    known, files = source.tensors.entries.keys(), source.tensors.unread_files().items()
+    return [file for file, entries in files if fnmatch(file.lower(), _DRAFTS) and entries.keys() - known]
 
 
 def _is_borrowed(link: Path, target: Path) -> bool:
     """Whether it stands for the same file of another model, as a fine-tune's tokenizer may for its base model's."""
     is_cached = target.parent.name == "blobs" and target.parent.parent.name.startswith("models--")
-    return is_cached or (target.name == link.name and target.with_name("config.json").is_file())
+    is_setting = any(fnmatch(link.name, each) for each in _SETTINGS)  # these are often kept in a folder of their own
+    return is_cached or (target.name == link.name and (is_setting or target.with_name("config.json").is_file()))
 
 
 def _carried_within(entry: Path) -> list[Path]:

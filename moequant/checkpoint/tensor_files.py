@@ -34,6 +34,10 @@ class Entry:
     def size(self) -> int:
         return math.prod(self.shape) * _ITEM_SIZES.get(self.dtype[-2:], 1)
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype.startswith("F8")
+
 
 class TensorFiles:
     def __init__(self, folder: Path, files: Sequence[str] = (), entry_point: str | None = None) -> None:
@@ -68,7 +72,7 @@ class TensorFiles:
         # is mapped, since safetensors holds the GIL while it reads, and so would stop the thread that launches kernels.
         is_for_host = device.type == "cpu"
         handle = self._handle(self.entries[name].file, "pread" if is_for_host else "mmap")
-        tensor: Tensor = handle.get_tensor(self._aliases.get(name, name))
+        tensor: Tensor = handle.get_tensor(self.stored_name(name))
         return tensor if is_for_host else upload(tensor, device)
 
     @property
@@ -78,7 +82,21 @@ class TensorFiles:
 
     def rename(self, stored: str, name: str) -> None:
         """From now on, know a tensor by another name than that in its file."""
-        self.entries[name], self._aliases[name] = self.entries.pop(stored), stored
+        self.entries[name], self._aliases[name] = self.entries.pop(stored), self._aliases.pop(stored, stored)
+
+    def stored_name(self, name: str) -> str:
+        return self._aliases.get(name, name)
+
+    def unread_files(self) -> dict[str, dict[str, Entry]]:
+        """The tensors of each other safetensors file in the folder. A damaged one is a fault if named as a draft."""
+        unread, files = {}, self.folder.glob("[!.]*.safetensors")
+        for file in sorted({path.name for path in files if not path.is_dir()} - {*self.files}):
+            try:
+                unread[file] = self._entries_of(file)
+            except MoequantError:
+                if _DRAFT_FILE.search(file):  # of any other, nothing says that it is part of the model
+                    raise
+        return unread
 
     def _usual_entry_point(self) -> str:
         for name in ("model.safetensors", INDEX):  # in transformers' order
@@ -112,14 +130,8 @@ class TensorFiles:
 
     def _add_draft_files(self) -> None:
         """Multi-token-prediction layers are often published in a file that the index leaves out."""
-        for file in sorted({path.name for path in self.folder.glob("[!.]*.safetensors")} - {*self.files}):
+        for file, entries in self.unread_files().items():
             is_named_so = bool(_DRAFT_FILE.search(file))
-            try:
-                entries = self._entries_of(file)
-            except MoequantError:
-                if is_named_so:
-                    raise
-                continue  # nothing says that it is part of the model
             new = {name: entry for name, entry in entries.items() if name not in self}
             has_draft = any(_DRAFT_TENSOR.search(name) or (is_named_so and _LAYER.match(name)) for name in new)
             # A file that repeats a decoder layer is another model, or left from an earlier save.

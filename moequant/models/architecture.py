@@ -23,6 +23,11 @@ _LIMITS = {
     r"experts": 4096,
     r"(hidden|intermediate|vocab)_size|_dim|_heads|_rank": 1 << 24,
 }
+# Left by training. They choose how a model is run and what it returns, not what it computes.
+_WAYS_TO_RUN = (
+    *("experts_implementation", "gradient_checkpointing"),
+    *("return_dict", "output_attentions", "output_hidden_states"),
+)
 _ROUTED = re.compile("expert|router", re.IGNORECASE)  # in the name of a module
 # How transformers marks experts that are not plain SwiGLU, with each flag's plain value and what the other means.
 _PLAIN_EXPERTS = {
@@ -134,8 +139,10 @@ class Architecture:
             if isinstance(level, dict):
                 self._require_within_limits(level)
         for level in (settings, settings.get("text_config") or {}):
-            for key in ("quantization_config", "auto_map"):
+            for key in ("quantization_config", "auto_map", *_WAYS_TO_RUN):
                 level.pop(key, None)
+            if level.get("attn_implementation") != "eager":  # the others are speed-ups, which may not be installed
+                level.pop("attn_implementation", None)
         del settings["model_type"]
         try:
             parsed = CONFIG_MAPPING[model_type].from_dict(settings).get_text_config()

@@ -45,7 +45,10 @@ class StoredModel:
         for prefix in PREFIXES:
             if any(name.startswith(f"{prefix}layers.0.") for name in self.checkpoint.tensors.entries):
                 return prefix
-        raise MoequantError(f"{self.checkpoint.name} has no tensors under model.layers.0")
+        names = self.checkpoint.tensors.entries
+        example = next((name for name in names if "layers." in name), None) or next(iter(names), None)
+        found = f"its own are named like {example}" if example else "its files hold none at all"
+        raise MoequantError(f"{self.checkpoint.name} has no tensors under model.layers.0; {found}")
 
     @cached_property
     def outer_names(self) -> dict[str, str]:
@@ -73,7 +76,9 @@ class StoredModel:
         weights = {}
         for name, expected in self.architecture.layers[index].state_dict().items():
             names = self._layer_names(index, name)
-            if name not in (self.architecture.gate_up, self.architecture.down):
+            if not expected.numel() and not self.checkpoint.parts(names[0]):  # of a shared expert with no width
+                weights[name] = torch.empty(expected.shape, dtype=self.checkpoint.dtype)
+            elif name not in (self.architecture.gate_up, self.architecture.down):
                 weights[name] = self._read(names[0], expected.shape)
             elif len(names) == 1 and ".experts.0." not in names[0]:
                 weights[name] = self._read_fused(names[0], expected.shape, device)
@@ -106,12 +111,13 @@ class StoredModel:
 
     def used_tensors(self) -> set[str]:
         """The tensors on disk that the language model is made of. Fails if it lacks any."""
-        names = list(self.outer_names.values())
+        names, parts_of = list(self.outer_names.values()), self.checkpoint.parts
         for index, layer in enumerate(self.architecture.layers):
-            names += [disk for name in layer.state_dict() for disk in self._layer_names(index, name)]
+            for name, expected in layer.state_dict().items():  # an empty tensor need not be stored
+                names += [disk for disk in self._layer_names(index, name) if expected.numel() or parts_of(disk)]
         used = set()
         for name in names:
-            if not (parts := self.checkpoint.parts(name)):
+            if not (parts := parts_of(name)):
                 raise MoequantError(f"{self.checkpoint.name} lacks the tensor {name}")
             used.update(parts)
         if self._has_another_head:
@@ -131,7 +137,7 @@ class StoredModel:
         """The other weights on disk, such as a vision tower or a multi-token-prediction layer."""
         rest = self.checkpoint.tensors.entries.keys() - self.used_tensors()
         companions = {part for name in rest for part in self.checkpoint.parts(name) if part != name}
-        has_fp8 = any(entry.dtype.startswith("F8") for entry in self.checkpoint.tensors.entries.values())
+        has_fp8 = any(entry.is_fp8 for entry in self.checkpoint.tensors.entries.values())
         companions |= {
             name for name in filter(RUN_TIME_SCALE.search, rest) if has_fp8 or name.startswith(self.prefix + "layers.")
         }
@@ -145,12 +151,17 @@ class StoredModel:
             return [next((disk for disk in spellings if self.checkpoint.parts(disk)), spellings[0])]
         is_down = name == architecture.down
         block = disk_name(architecture, f"{architecture.block}.")
-        for fused in (layer + block + architecture.family.fused[is_down], layer + name):
+        renamed = disk_name(architecture, name)
+        for fused in (layer + block + architecture.family.fused[is_down], layer + name, layer + renamed):
             if self.checkpoint.parts(fused):
                 return [fused]
         wanted = slice(2, 3) if is_down else slice(0, 2)
         experts = range(architecture.num_experts)
-        return [f"{layer}{module}.weight" for e in experts for module in expert_modules(architecture, e)[wanted]]
+        modules = [module for e in experts for module in expert_modules(architecture, e)[wanted]]
+        # transformers also loads them from a block that has its name in memory.
+        unrenamed = [f"{architecture.block}.{module.removeprefix(block)}" for module in modules]
+        is_unrenamed = self.checkpoint.parts(f"{layer}{unrenamed[0]}.weight")
+        return [f"{layer}{module}.weight" for module in (unrenamed if is_unrenamed else modules)]
 
     def _read(self, name: str, shape: tuple[int, ...], device: torch.device = HOST) -> Weight:
         weight = self.checkpoint.read(name, columns=shape[-1] if shape else None, device=device)

@@ -8,14 +8,22 @@ import torch
 from transformers import GenerationConfig, TextStreamer
 
 from moequant.calibration.chat import chat_ids, encodable
+from moequant.checkpoint.json_layout import require_layout
 from moequant.checkpoint.reader import Checkpoint
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.progress import SILENT, Progress
+from moequant.runtime.generation_config import read_generation_config
 from moequant.runtime.loader import load
 
-# Where a reply ends and what it may not hold; and the expert cache's ban on compiling.
-_HEEDED = ("stop_strings", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "disable_compile")
+_TOKEN = range(-(1 << 31), 1 << 31)
+# Where a reply ends and what it may not hold.
+_HEEDED = {
+    "stop_strings": ([str], None),
+    "suppress_tokens": ([_TOKEN], None),
+    "begin_suppress_tokens": ([_TOKEN], None),
+    "bad_words_ids": ([[_TOKEN]], None),
+}
 
 
 def reply(
@@ -46,8 +54,10 @@ def reply(
     if len(ids) >= context:
         raise MoequantError(f"the prompt has {len(ids):,} tokens, and {path} reads at most {context:,}")
 
+    settings = _greedy(checkpoint, tokenizer, architecture.config.vocab_size)
     model = load(path, device, expert_cache=expert_cache, progress=progress)
-    model.generation_config = _greedy(model.generation_config, tokenizer)
+    settings.disable_compile = model.generation_config.disable_compile  # which the expert cache sets
+    model.generation_config = settings
     inputs, room = torch.tensor([ids], device=model.device), min(max_new_tokens, context - len(ids))
     sequence = model.generate(
         inputs,
@@ -63,11 +73,22 @@ def reply(
         progress.note(f"{model.expert_cache}.")
 
 
-def _greedy(stored: Any, tokenizer: Any) -> Any:
+def _greedy(checkpoint: Checkpoint, tokenizer: Any, vocabulary: int) -> Any:
     """Settings for a greedy reply. Most of a checkpoint's own would choose another way of decoding."""
+    stored = read_generation_config(checkpoint)
+    heeded = {key: getattr(stored, key) or None for key in _HEEDED}
+    if isinstance(heeded["stop_strings"], str):
+        heeded["stop_strings"] = [heeded["stop_strings"]]
+    try:
+        require_layout(heeded, _HEEDED)
+    except MoequantError as error:
+        raise MoequantError(f"the generation settings of {checkpoint.name} are not valid: {error}") from error
+    # transformers refuses to ban a word that the model cannot write.
+    banned = [word for word in heeded["bad_words_ids"] or () if word and 0 <= min(word) <= max(word) < vocabulary]
+    heeded["bad_words_ids"] = banned or None
     ends = stored.eos_token_id if isinstance(stored.eos_token_id, list) else [stored.eos_token_id]
     ends = [token for token in (*ends, tokenizer.eos_token_id) if isinstance(token, int) and token >= 0]
-    return GenerationConfig(eos_token_id=ends or None, **{key: getattr(stored, key) or None for key in _HEEDED})
+    return GenerationConfig(eos_token_id=ends or None, **heeded)
 
 
 class _Streamer(TextStreamer):

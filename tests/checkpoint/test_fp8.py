@@ -125,11 +125,13 @@ def test_what_is_not_recognised_is_refused(read, others, message):
         read(BLOCKS, codes(256, 512), **others)
 
 
-def test_a_whole_model_with_byte_scales_has_the_weights_that_transformers_loads(source, tmp_path):
+@pytest.mark.parametrize("spelling", ["weight_scale_inv", "scale", "qscale_weight"])
+def test_a_whole_model_with_byte_scales_has_the_weights_that_transformers_loads(source, tmp_path, spelling):
     def encode(tensors):
         for name in [name for name in tensors if name.endswith("_proj.weight")]:
             grid = [size // 64 for size in tensors[name].shape]
-            tensors |= {name: codes(*tensors[name].shape), f"{name}_scale_inv": scales(*grid, dtype=torch.uint8)}
+            tensors[name] = codes(*tensors[name].shape)
+            tensors[name.removesuffix("weight") + spelling] = scales(*grid, dtype=torch.uint8)
 
     model = shutil.copytree(source("qwen3_moe"), tmp_path / "model")
     edit_tensors(model, encode)
@@ -137,7 +139,9 @@ def test_a_whole_model_with_byte_scales_has_the_weights_that_transformers_loads(
     edit_config(model, lambda config: config.update(quantization_config={"quant_method": "fp8"} | settings))
     decoding = FineGrainedFP8Config(dequantize=True, **settings)
     expected = AutoModelForCausalLM.from_pretrained(model, quantization_config=decoding).model.layers[1].state_dict()
-    torch.testing.assert_close(StoredModel(Checkpoint(model)).layer(1), dict(expected), atol=0, rtol=0)
+    stored = StoredModel(Checkpoint(model))
+    torch.testing.assert_close(stored.layer(1), dict(expected), atol=0, rtol=0)
+    assert not stored.carried_tensors()
 
 
 def test_scales_for_activations_and_the_kv_cache_are_not_carried(source, tmp_path):

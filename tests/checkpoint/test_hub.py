@@ -1,6 +1,11 @@
 """Failures of a download get one true line, and a Hub model is read like a folder."""
 
+import os
 import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -52,6 +57,32 @@ def test_a_failed_download_is_not_called_a_missing_model(snapshot, tmp_path, mon
     monkeypatch.setattr(huggingface_hub, step, failing(error))
     with pytest.raises(MoequantError, match=rf"^a/b .* downloading it from the Hub failed \({type(error).__name__}"):
         moequant.quantize("a/b", tmp_path / "out", recipe="rtn")
+
+
+class OneFileHub(BaseHTTPRequestHandler):
+    BODY = b'{"model_type": "mixtral"}'
+
+    def do_HEAD(self):
+        self.send_response(200)
+        for key, value in {"Content-Length": len(self.BODY), "ETag": '"1"', "X-Repo-Commit": "0" * 40}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(self.BODY)
+
+
+def test_a_timeout_that_means_never(tmp_path):
+    with HTTPServer(("127.0.0.1", 0), OneFileHub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://localhost:{server.server_port}", "HF_HOME": str(tmp_path), "no_proxy": "*"}
+        settings |= dict.fromkeys(("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"), "2000000000")
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | settings
+        program = "from moequant.checkpoint.hub import fetch_config; print(fetch_config('a/b')['model_type'])"
+        run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+        server.shutdown()
+    assert run.stdout == "mixtral\n", run.stderr
 
 
 def test_a_repository_without_a_config(snapshot, monkeypatch):

@@ -80,6 +80,7 @@ def test_an_expert_cache_gives_the_same_reply_and_reports_on_standard_error(run_
         {"num_beams": 4, "num_beam_groups": 2, "diversity_penalty": 1.0, "force_words_ids": [[5]]},
         {"cache_implementation": "quantized", "token_healing": True, "max_time": 0.0, "forced_bos_token_id": 9},
         {"stop_strings": [], "eos_token_id": [], "pad_token_id": -1, "no_repeat_ngram_size": 1},
+        {"bad_words_ids": [[99_999], []], "suppress_tokens": [99_999]},
     ],
     ids=lambda settings: next(iter(settings)),
 )
@@ -99,6 +100,11 @@ def test_the_reply_ends_at_a_stop_string(run_cli, folder):
     end = next(number for number, piece in enumerate(pieces, 1) if stop in piece)
     assert ended.stdout == tokenizer.decode(ids[:end], skip_special_tokens=True) + "\n"
     assert "limit" not in ended.stderr
+
+
+def test_stop_strings_that_are_not_text(run_cli, folder):
+    (folder / "generation_config.json").write_text(json.dumps({"stop_strings": ["a", 7]}))
+    assert "`stop_strings[1]` must be text" in run_cli("generate", folder, "Why?", "--device", "cpu").stderr
 
 
 def test_generation_settings_that_are_not_json_are_passed_over(folder):

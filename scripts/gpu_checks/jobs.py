@@ -112,9 +112,11 @@ def _measure(settings, name, build, model, shape):
         token_bytes = shape.top_k * _expert_bytes(weights) * (4 if "bf16" in name else 1)
         count = 1 if settings.rehearse else min(16, math.ceil(2 * L2_BYTES / token_bytes))
         copies = [build(*weights, settings.vllm) for _ in range(count)]
-        for problem in problems:
-            for record in _time(copies, problem, weights):
-                yield about | {"signed_scales": signed} | record
+        # The profiler comes last, since it stays hooked into the process.
+        for by_launch in (False, True) if name == "moequant" and not settings.rehearse else (False,):
+            for problem in problems:
+                for record in _time(copies, problem, weights, by_launch):
+                    yield about | {"signed_scales": signed} | record
 
 
 def _layer(shape, device, signed):
@@ -163,7 +165,7 @@ def _check(build, layer, settings, problems):
             yield problem.about | {"variant": variant} | result
 
 
-def _time(copies, problem, layer):
+def _time(copies, problem, layer, by_launch):
     shape, on_gpu = problem.shape, problem.device.type == "cuda"
     expert_weights = 3 * shape.hidden * shape.inner
     # Few tokens get many routings, for their mean and so that a graph runs long beside the gap between graphs.
@@ -178,6 +180,6 @@ def _time(copies, problem, layer):
     for variant in problem.right:
         calls = [functools.partial(each[variant], *draw) for each, draw in zip(itertools.cycle(variants), draws)]
         first, *_ = [call() for call in calls[: len(copies)]]
-        timing = time_calls(calls, problem.device, by_launch=variant == "shipped")
-        timed = {"microseconds": round(timing.microseconds, 2), "launches": timing.launches}
+        timing = time_calls(calls, problem.device, by_launch)
+        timed = {"launches": timing.launches} if by_launch else {"microseconds": round(timing.microseconds, 2)}
         yield problem.about | {"variant": variant} | problem.judge(first, timing.result) | least_work | timed

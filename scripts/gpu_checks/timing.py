@@ -22,6 +22,7 @@ def time_calls(calls, device, by_launch=False):
         start, result = time.perf_counter(), calls[0]()
         return Timing((time.perf_counter() - start) * 1e6, result, [])
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.empty_cache()  # what earlier graphs held cannot be freed during a capture
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):  # torch.cuda.graph would also collect garbage, which takes longer than the timing
         graph.capture_begin()

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moequant.kernels.gpu import streaming
 from moequant.kernels.gpu import tiles as tiling
 from moequant.kernels.gpu.launching import overlap_options, wait_for_inputs
 from moequant.kernels.gpu.layout import BLOCK, STRIP, Repacked, load_blocks, swiglu
@@ -30,6 +31,10 @@ def experts(
     order, all_tiles = sort_pairs(ids, slots.experts if slots else len(gate_up.words), plan.gate_up.tokens)
     inner, answers = hidden.new_empty(pairs, down.columns), hidden.new_empty(pairs, down.rows)
     for tiles in _tiles_by_turn(all_tiles, slots) if slots else [all_tiles]:
+        if plan.down.streams:
+            streaming.launch(hidden, gate_up, inner, plan.gate_up, gpu, order, tiles, top_k, gated=True)
+            streaming.launch(inner, down, answers, plan.down, gpu, order, tiles)
+            continue
         _launch(hidden, gate_up, inner, plan.gate_up, gpu, len(tiles), order, tiles, top_k, gated=True)
         _launch(inner, down, answers, plan.down, gpu, len(tiles), order, tiles)
     return weighted_sum(answers, weights)
@@ -119,7 +124,12 @@ def _tile_matmul(  # type: ignore[no-untyped-def]
         more_inputs = _input_rows(x, order, top_k, more_place, end, K, GATED)
     for first in range(0, (K + BLOCK - 1) // BLOCK, UNROLL):
         for i in tl.static_range(UNROLL):
-            w = load_blocks(words, scales, expert * STRIPS + strip, first, i, strip < STRIPS, K, BITS, GROUP)
+            live = (
+                strip < STRIPS
+                if UNROLL == 2 or K % (UNROLL * BLOCK) == 0
+                else (strip < STRIPS) & ((first + i) * BLOCK < K)
+            )
+            w = load_blocks(words, scales, expert * STRIPS + strip, first, i, live, K, BITS, GROUP)
             sums = _add_block(sums, w, inputs, place < end, first + i, K, UNROLL)
             if SECOND:
                 more_sums = _add_block(more_sums, w, more_inputs, more_place < end, first + i, K, UNROLL)

@@ -107,30 +107,45 @@ def _four(values):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _add_run(sums, words, inputs, RUN: tl.constexpr, DTYPE: tl.constexpr, BITS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """32 columns. The codes are pure functions of the words, so calls for other tokens share them."""
     LOW: tl.constexpr = RUN // 2 * BITS + RUN % 2 * 2
-    HIGH: tl.constexpr = LOW + BITS - 4
+    upper = _codes(words[LOW], words[LOW + BITS - 4], DTYPE, BITS)
+    lower = _codes(words[LOW + 1], words[LOW + BITS - 3], DTYPE, BITS)
+    for j in tl.static_range(0, 4, 2):
+        sums = tl.inline_asm_elementwise(
+            _mma_ptx(DTYPE.is_bf16()),
+            "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
+            [
+                upper[j], lower[j], upper[j + 1], lower[j + 1], inputs[4 * RUN + j], inputs[4 * RUN + j + 1],
+                sums[0], sums[1], sums[2], sums[3],
+            ],
+            [tl.float32, tl.float32, tl.float32, tl.float32],
+            is_pure=False,
+            pack=1,
+        )  # fmt: skip
+    return sums
+
+
+@triton.jit
+def _codes(word, high_word, DTYPE: tl.constexpr, BITS: tl.constexpr):  # type: ignore[no-untyped-def]
     return tl.inline_asm_elementwise(
-        _mma_ptx(DTYPE.is_bf16(), BITS),
-        "=f,=f,=f,=f,f,f,f,f,r,r,r,r,r,r,r,r",
-        [
-            sums[0], sums[1], sums[2], sums[3], words[LOW], words[LOW + 1], words[HIGH], words[HIGH + 1],
-            inputs[4 * RUN], inputs[4 * RUN + 1], inputs[4 * RUN + 2], inputs[4 * RUN + 3],
-        ],
-        [tl.float32, tl.float32, tl.float32, tl.float32],
-        is_pure=False,
+        _codes_ptx(DTYPE.is_bf16(), BITS),
+        "=r,=r,=r,=r,r,r",
+        [word, high_word],
+        [tl.int32, tl.int32, tl.int32, tl.int32],
+        is_pure=True,
         pack=1,
-    )  # fmt: skip
+    )
 
 
 @triton.constexpr_function
-def _mma_ptx(bf16: bool, bits: int) -> str:
-    """PTX for 32 columns: sums $0-$3 from sums $4-$7, words $8-$9, their high nibbles $10-$11, inputs $12-$15."""
+def _codes_ptx(bf16: bool, bits: int) -> str:
+    pairs = "".join([codes_ptx(bf16, bits, f"${j}", "$4", "$5", j) for j in range(4)])
+    return f"{{{constants_ptx(bf16, bits)}{pairs}}}"
+
+
+@triton.constexpr_function
+def _mma_ptx(bf16: bool) -> str:
     dtype = "bf16" if bf16 else "f16"
-    ptx = f"{{{constants_ptx(bf16, bits)} .reg .b32 a0, a1, a2, a3; .reg .f32 s0, s1, s2, s3;"
-    for j, before, after in (0, "$4, $5, $6, $7", "s0, s1, s2, s3"), (2, "s0, s1, s2, s3", "$0, $1, $2, $3"):
-        for a in range(4):
-            ptx += codes_ptx(bf16, bits, f"a{a}", f"${8 + a % 2}", f"${10 + a % 2}", j + a // 2)
-        ptx += f"""
-        mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32
-            {{{after}}}, {{a0, a1, a2, a3}}, {{${12 + j}, ${13 + j}}}, {{{before}}};"""
-    return ptx + "}"
+    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32 {operands};"

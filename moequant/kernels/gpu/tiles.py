@@ -35,6 +35,7 @@ class Tile:
     stages: int  # of the copy pipeline
     narrower: tuple[int, ...] = ()  # token counts with a loop of their own, for experts that do not fill the tile
     registers: int | None = None  # a limit for each thread, so that more programs fit on a multiprocessor
+    streams: bool = False
 
     @property
     def decodes(self) -> bool:

@@ -46,7 +46,7 @@ pruned-bundled: {recipe: per-expert-gptq, data: [bundled], flags: [--prune, "0.2
 plain-reap-bundled: {recipe: per-expert-gptq, data: [bundled], changes: {stages: {prune: {score: reap, refit: false}}}}
 
 # A size budget. The recipe's dense bits go back to their default, which leaves them to the budget.
-size-700: {recipe: per-expert-awq, changes: {dense_bits: 16}, flags: [--target-size, 700MB]}
+size-700: {recipe: per-expert-awq, changes: {dense_bits: 16}, flags: [--target-size, 700MB, --prune, "0.125"]}
 size-772: {recipe: per-expert-awq, changes: {dense_bits: 16}, flags: [--target-size, 772MB]}
 size-872:
   recipe: per-expert-awq

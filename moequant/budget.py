@@ -3,21 +3,22 @@
 import bisect
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from moequant.algorithms.allocation import allocate
+from moequant.checkpoint.formats import is_misread_in_silence
 from moequant.checkpoint.schemes import Scheme
 from moequant.errors import MoequantError
 from moequant.footprint import folder_limit, language_model_size, packed_limit, plain_itemsize
 from moequant.models.architecture import Architecture
 from moequant.models.pruned import Pruned, prunable_counts
 from moequant.models.stored import StoredModel
+from moequant.models.written import takes_packed_head
 from moequant.plan import EXPERTS, HEAD, Plan, dense_width, expert_widths, fitting_groups, part_name, pruning
 from moequant.sizes import format_minimum, format_size
 from moequant.solver.sensitivity import Losses
 
-_UNASKED_PRUNING = 0.5  # past this share, the user must ask for it with --prune
 _SIDE_FILES = 50_000_000  # bytes; more than the tokenizers of the listed families take
 
 
@@ -60,31 +61,17 @@ def choices(model: StoredModel, plan: Plan, from_config: bool = False) -> Iterat
 
 
 def smallest_plan(model: StoredModel, plan: Plan) -> Plan:
-    """With every part in its smallest scheme, and as few experts pruned as the budget needs."""
-    assert plan.budget
-    budget, counts = plan.budget.size, _counts(model.architecture, plan)
-
-    def candidate(dropped: int) -> tuple[Plan, int]:
-        written = Pruned(model, dropped) if dropped else model
-        least = _with(pruning(plan, model.architecture, dropped), {}, list(choices(written, plan)))
-        return least, folder_limit(written, least)
-
-    if (least := candidate(counts[0]))[1] <= budget:
-        return least[0]
-    if (size := candidate(counts[-1])[1]) > budget:
-        raise _too_small(model.architecture, plan, size)
-    return candidate(counts[bisect.bisect_left(counts, True, 1, key=lambda n: candidate(n)[1] <= budget)])[0]
+    """With every part in its smallest scheme. Fails if even that is over the budget."""
+    return _least(model, plan, folder_limit, from_config=False)
 
 
 def require_possible(model: StoredModel, plan: Plan) -> None:
     """From the config alone, so that a hopeless budget costs no download."""
-    assert plan.budget
-    dropped = _counts(model.architecture, plan)[-1]
-    written = Pruned(model, dropped) if dropped else model
-    least = _with(plan, {}, list(choices(written, plan, from_config=True)))
-    if (size := language_model_size(written.architecture, least, model.checkpoint.dtype.itemsize)) > plan.budget.size:
-        refusal = _too_small(model.architecture, plan, int(1.005 * size) + _SIDE_FILES, ", by its config, about")
-        raise MoequantError(f"{refusal}, plus any vision tower{'' if dropped else ' or multi-token-prediction layer'}")
+
+    def size(written: StoredModel, least: Plan) -> int:
+        return language_model_size(written.architecture, least, model.checkpoint.dtype.itemsize)
+
+    _least(model, plan, size, from_config=True)
 
 
 def has_room_to_untie(model: StoredModel, plan: Plan) -> bool:
@@ -102,8 +89,19 @@ def has_room_to_untie(model: StoredModel, plan: Plan) -> bool:
 
 def best_plan(model: StoredModel, plan: Plan, losses: Losses) -> Plan:
     """The plan with the least estimated divergence within the budget."""
-    assert plan.budget
     known = list(choices(model, plan))
+    best = _allocated(model, plan, losses, known)
+    if is_misread_in_silence(_packed_dense(model.architecture, best)):
+        best = _allocated(model, plan, losses, [_without_dense_8_bits(each) for each in known])
+    if is_misread_in_silence(_packed_dense(model.architecture, best)):
+        raise MoequantError(
+            "transformers would misread this model's 8-bit matrices beside a 4-bit head; drop --dense-bits"
+        )
+    return best
+
+
+def _allocated(model: StoredModel, plan: Plan, losses: Losses, known: Sequence[Choice]) -> Plan:
+    assert plan.budget
     options = [
         [
             (size, math.fsum(losses.get(part, {}).get(scheme, 0) for part in each.parts) if scheme else 0.0)
@@ -122,6 +120,19 @@ def estimated_loss(plan: Plan, losses: Losses) -> float:
     return math.fsum(losses[part][scheme] for part, scheme in schemes.items() if scheme)
 
 
+def _packed_dense(architecture: Architecture, plan: Plan) -> list[tuple[Scheme, int]]:
+    """The scheme and width of each."""
+    widths = {HEAD: architecture.hidden_size}
+    for index in range(len(architecture.layers)):
+        widths |= {part_name(index, module): shape[1] for module, shape in architecture.dense_shapes(index).items()}
+    return [(scheme, width) for part, width in widths.items() if (scheme := plan.chosen.get(part))]
+
+
+def _without_dense_8_bits(choice: Choice) -> Choice:
+    sizes = {scheme: size for scheme, size in choice.sizes.items() if not scheme or scheme.bits != 8}
+    return replace(choice, sizes=sizes) if sizes and not choice.parts[0].endswith(f".{EXPERTS}") else choice
+
+
 def _with(plan: Plan, picked: Mapping[str, Scheme | None], known: Sequence[Choice]) -> Plan:
     """`picked` is by a choice's first part. The other choices get their smallest scheme."""
     chosen = {part: picked.get(each.parts[0], next(iter(each.sizes))) for each in known for part in each.parts}
@@ -132,23 +143,48 @@ def _with(plan: Plan, picked: Mapping[str, Scheme | None], known: Sequence[Choic
     return replace(plan, experts=usual, dense=None, chosen=chosen)
 
 
-def _counts(architecture: Architecture, plan: Plan) -> Sequence[int]:
-    if plan.budget and plan.budget.fixed_pruning:
-        return [plan.dropped]
-    return [count for count in prunable_counts(architecture) if count <= _UNASKED_PRUNING * architecture.num_experts]
+def _least(model: StoredModel, plan: Plan, measure: Callable[[StoredModel, Plan], int], from_config: bool) -> Plan:
+    """The smallest plan, if it fits. If not, the refusal gives its size and the flags that go lower."""
+    assert plan.budget and plan.experts
+    architecture, budget = model.architecture, plan.budget
+
+    def smallest(plan: Plan, dropped: int) -> tuple[Plan, int]:
+        written = Pruned(model, dropped) if dropped else model
+        least = _with(pruning(plan, architecture, dropped), {}, list(choices(written, plan, from_config)))
+        return least, measure(written, least)
+
+    def size(plan: Plan, dropped: int) -> int:
+        measured = smallest(plan, dropped)[1]
+        return int(1.005 * measured) + _SIDE_FILES if from_config else measured
+
+    if (least := smallest(plan, plan.dropped))[1] <= budget.size:
+        return least[0]
+    current, total, ways = size(plan, plan.dropped), architecture.num_experts, []
+    freed = {
+        "--expert-bits 4": replace(plan, experts=Scheme(4, plan.experts.group_size)),
+        "--dense-bits 4": replace(plan, budget=replace(budget, dense_bits=None)),
+        "a larger --group-size": replace(plan, recipe=replace(plan.recipe, group_size="auto")),
+        "--tp 1": replace(plan, tp=1),
+    }
+    for flag, other in freed.items():
+        if (lower := size(other, plan.dropped)) < 0.999 * current:
+            ways.append(f"{flag} reaches {format_minimum(lower)}")
+    if counts := [count for count in prunable_counts(architecture) if count > plan.dropped]:
+        count = counts[bisect.bisect_left(counts, True, hi=len(counts) - 1, key=lambda n: size(plan, n) <= budget.size)]
+        ways.append(
+            f"--prune {count / total:.4g} reaches {format_minimum(size(plan, count))}, but costs far more accuracy "
+            "than rounding"
+        )
+    message = (
+        f"--target-size {format_size(budget.size)} is too small for {architecture.name}; the smallest that works is"
+    )
+    message += f"{', by its config, about' * from_config} {format_minimum(current)}"
+    message += f", with {plan.dropped} of each layer's {total} experts pruned" * bool(plan.dropped)
+    if from_config:
+        message += f", plus any vision tower{'' if plan.dropped else ' or multi-token-prediction layer'}"
+    raise MoequantError(message + f"; to go lower, {'; '.join(ways)}" * bool(ways))
 
 
 def _head_can_be_packed(architecture: Architecture) -> bool:
     """A tied head is the embedding, which stays as it is, so a packed copy would only add bytes."""
-    family = architecture.family
-    return family.listed and not family.plain_head and not architecture.config.tie_word_embeddings
-
-
-def _too_small(architecture: Architecture, plan: Plan, size: int, hedge: str = "") -> MoequantError:
-    assert plan.budget
-    dropped = _counts(architecture, plan)[-1]
-    how = f", with {dropped} of each layer's {architecture.num_experts} experts pruned" if dropped else ""
-    return MoequantError(
-        f"--target-size {format_size(plan.budget.size)} is too small for {architecture.name}; the smallest that works "
-        f"is{hedge} {format_minimum(size)}{how}"
-    )
+    return takes_packed_head(architecture) and not architecture.config.tie_word_embeddings

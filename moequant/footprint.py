@@ -13,6 +13,7 @@ from moequant.checkpoint.side_files import side_files
 from moequant.checkpoint.tensor_files import Entry
 from moequant.models.architecture import Architecture
 from moequant.models.stored import EMBEDDING, StoredModel, disk_name, expert_modules
+from moequant.models.written import needs_head_copy
 from moequant.plan import EXPERTS, HEAD, Plan
 
 _HEADER_ENTRY = len('"model.layers.10.":{"dtype":"BF16","shape":[1024,128],"data_offsets":[1234567,1234567]},')
@@ -42,6 +43,7 @@ def folder_limit(model: StoredModel, plan: Plan) -> int:
     # Some are wider than the others. The experts are always packed, so theirs does not matter.
     others = [entries[name] for name in model.used_tensors() if not _ROUTED_EXPERTS.search(name)]
     total += sum(max(0, _copied_size(entry, model) - math.prod(entry.shape) * plain) for entry in others)
+    total += head_copy_size(architecture, plain) * (not is_head_copy_optional(architecture, plan))
     total += carried_size(model) + sum(_DESCRIPTION + 2 * len(name) for name in carried)
     total += sum(path.stat().st_size + _REPORT["shard"] for path in side_files(model.checkpoint)[0].values())
     counts = {
@@ -57,6 +59,24 @@ def folder_limit(model: StoredModel, plan: Plan) -> int:
     texts = len(json.dumps(plan.recipe.description)) + len(licence_header(model.checkpoint.folder))
     texts += sum(_DATA_SOURCE + 4 * len(json.dumps(name)) for name in plan.source_names)
     return total + len(json.dumps(model.config, indent=2)) + max(texts, _USUAL_TEXTS)
+
+
+def head_copy_size(architecture: Architecture, itemsize: int) -> int:
+    """Bytes of the copy of a tied head that SGLang needs, if it needs one."""
+    shape = architecture.config.vocab_size, architecture.hidden_size
+    return packed_limit(shape, None, itemsize, itemsize) if needs_head_copy(architecture) else 0
+
+
+def is_head_copy_optional(architecture: Architecture, plan: Plan) -> bool:
+    """A budget has better uses for those bytes, but only Mixtral has a config that makes SGLang refuse it then."""
+    return bool(plan.budget) and architecture.config.model_type == "mixtral"
+
+
+def stores_head_copy(model: StoredModel, plan: Plan) -> bool:
+    size = head_copy_size(model.architecture, plain_itemsize(model))
+    if size and plan.budget and is_head_copy_optional(model.architecture, plan):
+        return folder_limit(model, plan) + size <= plan.budget.size
+    return bool(size)
 
 
 def packed_limit(shape: Sequence[int], scheme: Scheme | None, itemsize: int, plain: int) -> int:
@@ -87,7 +107,8 @@ def plain_itemsize(model: StoredModel) -> int:
 def language_model_size(architecture: Architecture, plan: Plan, itemsize: int) -> int:
     """Bytes on disk, from the config alone. `itemsize` is that of the model's dtype."""
     headers = sum(_headers(architecture, plan, index) for index in range(len(architecture.layers)))
-    return sum(tensor_sizes(architecture, plan, itemsize).values()) + headers
+    head = 0 if is_head_copy_optional(architecture, plan) else head_copy_size(architecture, itemsize)
+    return sum(tensor_sizes(architecture, plan, itemsize).values()) + headers + head
 
 
 def tensor_sizes(architecture: Architecture, plan: Plan, itemsize: int) -> dict[str, int]:

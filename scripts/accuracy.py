@@ -119,7 +119,9 @@ def score(name, source, texts, work):
     hidden = torch.cat([source_trace(source, windows, work, device) for windows in texts])
     trace = Trace.of(candidate, torch.cat([windows.ids for windows in texts]), device)
     fidelity = compare_traces(Trace(StreamedModel(source, device), hidden, []), [trace], texts)[0]
-    return output.checkpoint.tensors.size, {text: round(each.kl, 4) for text, each in fidelity.items()}
+    tensors = output.checkpoint.tensors
+    copy = tensors.entries["lm_head.weight"].size if output.is_tied and "lm_head.weight" in tensors else 0
+    return tensors.size - copy, {text: round(each.kl, 4) for text, each in fidelity.items()}
 
 
 def main():

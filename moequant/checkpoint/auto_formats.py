@@ -18,6 +18,9 @@ from moequant.errors import MoequantError
 from moequant.packing import PackedWeight, checked_weight
 
 _AWQ_ROWS = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])  # which of eight rows each nibble holds, from the lowest
+# With gptqmodel installed, transformers would give the model random experts and raise nothing. It rejects this as the
+# value of the key that it is stored under, and shows it. No engine reads that key.
+NOT_FOR_TRANSFORMERS = "transformers cannot read these experts; use vLLM, SGLang or moequant.load"
 
 
 class AutoFormat:
@@ -27,8 +30,8 @@ class AutoFormat:
     marker = "qweight"
     half_scales = True
     caveat: str | None = (
-        "Stock transformers does not load this format's experts: it either fails or, with gptqmodel installed, gives "
-        "the model random experts and raises nothing. Use vLLM or moequant.load, or quantize without --format."
+        "Stock transformers refuses it, since it cannot read this format's experts. Use vLLM, SGLang or "
+        "moequant.load, or quantize without --format."
     )
     row_multiple = 32  # AutoGPTQ's layers take no other, and nor do vLLM's kernels for a processor
     _zero_offset: int
@@ -82,6 +85,7 @@ class Awq(AutoFormat):
             "zero_point": True,
             "version": "gemm",
             "modules_to_not_convert": ["lm_head", *targets.plain_modules, *carried, *routers],
+            "backend": NOT_FOR_TRANSFORMERS,
         }
 
     def check(self, config: dict[str, Any]) -> None:
@@ -112,7 +116,9 @@ class Gptq(AutoFormat):
         return weight
 
     def config(self, targets: Targets) -> dict[str, Any]:
+        """vLLM goes by the list of modules, and SGLang by the `dynamic` rules."""
         modules = filter(None, (list(targets.dense), targets.expert_modules))
+        excluded = (*targets.router_patterns, *targets.plain_patterns, *targets.carried_patterns)
         return {
             "quant_method": self.name,
             "checkpoint_format": "gptq",
@@ -122,7 +128,8 @@ class Gptq(AutoFormat):
             "desc_act": False,
             "lm_head": False,
             "modules_in_block_to_quantize": [list(each) for each in modules],
-            "dynamic": {f"-:{pattern}": {} for pattern in targets.carried_patterns},
+            "dynamic": {f"-:{pattern}": {} for pattern in excluded},
+            "dataset": NOT_FOR_TRANSFORMERS,
         }
 
     def check(self, config: dict[str, Any]) -> None:

@@ -17,8 +17,8 @@ from moequant.sizes import format_size
 
 _FP16_HEADROOM = 65504 / 4  # other text may drive activations higher than calibration did
 _MIXED_CAVEAT = (
-    "The experts' scheme differs by layer. Stock transformers applies one to all, and then either fails or gives a "
-    "wrong model and raises nothing. Use vLLM or moequant.load, or quantize without --mixed-experts."
+    "The experts' scheme differs by layer. Stock transformers refuses it, since it would apply one to all. Use vLLM, "
+    "SGLang or moequant.load, or quantize without --mixed-experts."
 )
 
 
@@ -28,10 +28,20 @@ def caveat(manifest: dict[str, Any]) -> str | None:
 
 
 def serve_command(model: str, tp: int, model_type: str) -> str:
-    safe = f"./{model}" if model.startswith("-") else model
-    flags = ["--tensor-parallel-size", str(tp)] if tp > 1 else []
-    flags += ["--trust-remote-code"] if model_type == "kimi_k2" else []  # its tokenizer is the repository's own code
-    return shlex.join(["vllm", "serve", safe, *flags])
+    """For vLLM."""
+    return _command(["vllm", "serve"], model, ["--tensor-parallel-size", str(tp)] * (tp > 1), model_type)
+
+
+def serve_commands(model: str, manifest: dict[str, Any]) -> list[str]:
+    """For vLLM, and for SGLang if it can serve the output."""
+    model_type, flags = manifest["model_type"], manifest["sglang_flags"]
+    sglang = [] if flags is None else [_command(["sglang", "serve", "--model-path"], model, flags, model_type)]
+    return [serve_command(model, manifest["tensor_parallel"], model_type), *sglang]
+
+
+def _command(program: list[str], model: str, flags: list[str], model_type: str) -> str:
+    trust = ["--trust-remote-code"] if model_type == "kimi_k2" else []  # its tokenizer is the repository's own code
+    return shlex.join([*program, f"./{model}" if model.startswith("-") else model, *flags, *trust])
 
 
 def model_card(manifest: dict[str, Any], output: Path, source_folder: Path) -> str:
@@ -45,13 +55,15 @@ def model_card(manifest: dict[str, Any], output: Path, source_folder: Path) -> s
     environment.filters |= {"code": _code, "size": format_size}
     template = environment.from_string(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8"))
     name = " ".join(output.resolve().name.split())
+    parts = manifest["schemes"].get("parts", {})
     peak = max(layer.get("peak_activation", 0) for layer in manifest["layers"])
     return template.render(
         header=licence_header(source_folder) + yaml.safe_dump(header),
         name=name,
         bits=bits,
+        has_8_bit_experts=8 in (bits, *(each["bits"] for part, each in parts.items() if part.endswith(".experts"))),
         literal_name=json.dumps(name, ensure_ascii=False),
-        serve=serve_command(name, manifest["tensor_parallel"], manifest["model_type"]),
+        serve=serve_commands(name, manifest),
         caveat=caveat(manifest),
         parts=describe_schemes(manifest["schemes"]),
         has_class=manifest["model_type"] in CONFIG_MAPPING,

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,18 @@ from torch import Tensor
 from moequant.checkpoint.auto_formats import Awq, Gptq
 from moequant.checkpoint.expansion import has_scattered_groups
 from moequant.checkpoint.quantization_config import config_groups, needs_more_than_weights, quantized_at_run_time
-from moequant.checkpoint.schemes import Scheme, Targets
+from moequant.checkpoint.schemes import Scheme, Targets, layers_pattern
 from moequant.errors import MoequantError
 from moequant.packing import PackedWeight, checked_weight
 
-# Engines disagree on the names of the block and the projections, so this takes every spelling. It must take nothing
-# else: transformers' Llama-4 experts have their activation as a module beside the projections.
-_EXPERTS = r"experts\.\d+\.(gate_proj|up_proj|down_proj|w1|w2|w3)$"
-_ANY_LAYER = r"\d+"
+# Engines disagree on the names of the block and the projections, so this takes every spelling. It takes the experts'
+# own module too, which is all that transformers has of them, or it would warn of a target that matches nothing. It must
+# take nothing else: transformers' Llama-4 experts have their activation as a module beside the projections.
+_EXPERTS = r"experts(\.\d+\.(gate_proj|up_proj|down_proj|w1|w2|w3))?$"
+# Several of SGLang's models look a fused matrix up by its own name alone.
+FUSED_AS = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
+# transformers rejects a group that has a key of its own, and shows it. vLLM and SGLang pass over one.
+MIXED_EXPERTS_NOTICE = {"experts_differ_by_layer": "use vLLM, SGLang or moequant.load"}
 _PACKED_LAYOUTS = {"pack-quantized", "mixed-precision"}  # with the latter, each group names its own
 _EXPANDED_LAYOUTS = {
     *("int-quantized", "float-quantized", "naive-quantized"),
@@ -51,30 +55,36 @@ class CompressedTensors:
         return weight
 
     def config(self, targets: Targets) -> dict[str, Any]:
-        # The experts come first, and share no group: transformers gives them the first one that names them.
-        groups = [
-            self._group(
-                [rf"re:.*\.{_EXPERTS}" if layers == _ANY_LAYER else rf"re:.*\.layers\.{layers}\.\w+\.{_EXPERTS}"],
-                scheme,
-            )
-            for scheme, layers in _layer_patterns(targets.experts)
-        ]
-        patterns = defaultdict(list)
+        """transformers reads one scheme for all experts, from the first group that has "experts" in a target. With
+        `dequantize=True` it reads one for all dense matrices, from the first that has not."""
+        experts: dict[Scheme, list[str]] = defaultdict(list)
+        dense: dict[Scheme, list[str]] = defaultdict(list)
+        is_mixed = len(set(targets.experts.values())) > 1
+        for scheme, layers in _layer_patterns(targets.experts):
+            block = rf"{layers}.*\." if is_mixed else r".*\."
+            (dense if targets.experts_are_linears else experts)[scheme].append(block + _EXPERTS)
         for module, by_layer in targets.dense.items():
+            parent, _, name = module.rpartition(".")
+            name = f"({name}|{FUSED_AS[name]})" if name in FUSED_AS and not targets.bars_sglang else name
             for scheme, layers in _layer_patterns(by_layer):
-                patterns[scheme].append(rf"re:.*\.layers\.{layers}\.{re.escape(module)}$")
+                dense[scheme].append(rf"{layers}{re.escape(parent)}\.{name}$")
         if targets.head:
-            patterns[targets.head].append(r"re:(.*\.)?lm_head$")
-        groups += [self._group(each, scheme) for scheme, each in patterns.items()]
+            dense[targets.head].append(r"(.*\.)?lm_head$")
+        groups = [self._group(patterns, scheme) for scheme, patterns in experts.items()]
+        for scheme in sorted(dense, key=_loud_order):
+            groups.append(self._group([each.replace("experts", "expert[s]") for each in dense[scheme]], scheme))
+        groups[0] |= MIXED_EXPERTS_NOTICE if is_mixed else {}
+        # SGLang refuses a matrix that is neither a target nor ignored.
+        ignored = [*targets.router_patterns, *(() if targets.bars_sglang else targets.plain_patterns)]
+        width = len(str(len(groups) - 1))  # so that the order survives a tool that sorts keys
         return {
             "quant_method": self.name,
             "format": "pack-quantized",
             "quantization_status": "compressed",
-            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+            "config_groups": {f"group_{number:0{width}}": group for number, group in enumerate(groups)},
             "ignore": [
                 *([] if targets.head else ["lm_head"]),
-                *(rf"re:.*\.{re.escape(router)}$" for router in targets.routers),
-                *(f"re:{pattern}" for pattern in targets.carried_patterns),
+                *(f"re:{pattern}" for pattern in (*ignored, *targets.carried_patterns)),
             ],
         }
 
@@ -114,14 +124,10 @@ class CompressedTensors:
 
     def settings(self, config: dict[str, Any], module: str, by_class: bool = True) -> dict[str, Any] | None:
         """The `weights` of the group that an engine will assume for a module, by vLLM's order of matching."""
-
-        def named(patterns: Sequence[str]) -> bool:
-            return module in patterns or any(p.startswith("re:") and re.match(p[3:], module) for p in patterns)
-
         groups, kind = config_groups(config), "Embedding" if module.endswith("embed_tokens") else "Linear"
-        matches = [g for g in groups if named(g["targets"])]
+        matches = [g for g in groups if is_named(module, g["targets"])]
         matches += [g for g in groups if by_class and kind in g["targets"]]
-        return None if not matches or named(config.get("ignore") or ()) else matches[0].get("weights")
+        return None if not matches or is_named(module, config.get("ignore") or ()) else matches[0].get("weights")
 
     @staticmethod
     def _group(patterns: list[str], scheme: Scheme) -> dict[str, Any]:
@@ -134,7 +140,29 @@ class CompressedTensors:
             "dynamic": False,
             "actorder": None,
         }
-        return {"targets": patterns, "format": "pack-quantized", "input_activations": None, "weights": weights}
+        targets = [f"re:{pattern}" for pattern in patterns]
+        return {"targets": targets, "format": "pack-quantized", "input_activations": None, "weights": weights}
+
+
+def is_named(module: str, patterns: Sequence[str]) -> bool:
+    """By one of a list of targets, or by the list of what is ignored."""
+    return module in patterns or any(p.startswith("re:") and re.match(p[3:], module) for p in patterns)
+
+
+def _loud_order(scheme: Scheme) -> tuple[int, int]:
+    """Sorts first the scheme in which the others cannot be read: 4-bit codes read as 8 give too few columns, and
+    smaller groups find too few scales. The other way round, transformers decodes garbage and raises nothing."""
+    return -scheme.bits, scheme.group_size
+
+
+def is_misread_in_silence(matrices: Collection[tuple[Scheme, int]]) -> bool:
+    """Whether transformers, given dense matrices of these schemes and widths, decodes garbage despite that order.
+
+    Read as 8-bit, a 4-bit matrix that is two groups wide makes one group, which its two scales stretch to full width.
+    """
+    first = min((scheme for scheme, _ in matrices), key=_loud_order, default=Scheme(4, 0))
+    narrower = {(scheme.group_size, width) for scheme, width in matrices if scheme.bits < first.bits}
+    return narrower == {(first.group_size, 2 * first.group_size)}
 
 
 def _layouts(config: dict[str, Any]) -> set[str]:
@@ -144,10 +172,9 @@ def _layouts(config: dict[str, Any]) -> set[str]:
 
 
 def _layer_patterns(by_layer: Mapping[int, Scheme | None]) -> Iterator[tuple[Scheme, str]]:
-    """Each scheme, and a regular expression for the numbers of its layers."""
+    """Each scheme, and a regular expression for the start of a name in its layers."""
     for scheme in filter(None, dict.fromkeys(by_layer.values())):
-        layers = [str(index) for index, each in by_layer.items() if each == scheme]
-        yield scheme, _ANY_LAYER if len(layers) == len(by_layer) else f"({'|'.join(layers)})"
+        yield scheme, layers_pattern([index for index, each in by_layer.items() if each == scheme], len(by_layer))
 
 
 Format = CompressedTensors | Awq | Gptq

@@ -1,5 +1,7 @@
 """What a config's `quantization_config` must look like, and what it quantizes beside the weights."""
 
+import hashlib
+import json
 import re
 from typing import Any
 
@@ -52,6 +54,12 @@ def config_groups(quantization: dict[str, Any]) -> list[dict[str, Any]]:
     """Those of a compressed-tensors config. No other method has any."""
     is_grouped = quantization.get("quant_method") == "compressed-tensors"
     return list((quantization.get("config_groups") or {}).values()) if is_grouped else []
+
+
+def quantization_hash(quantization: dict[str, Any] | None) -> str:
+    """The same however the JSON is laid out, but for the order of the groups, which engines go by."""
+    order = list((quantization or {}).get("config_groups") or ())
+    return hashlib.sha256(json.dumps([quantization or None, order], sort_keys=True).encode()).hexdigest()
 
 
 def block_shapes(quantization: dict[str, Any]) -> list[list[int]]:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +23,11 @@ class Targets:
     head: Scheme | None
     expert_modules: Sequence[str]
     plain_modules: Sequence[str]  # every other matrix but the routers
+    plain_parts: Sequence[Collection[str]]  # by layer, the largest modules that hold only unquantized matrices
     routers: Sequence[str]  # in every spelling
     carried_parts: Sequence[str]  # sub-models that may hold modules of the same names: "layers.61", "mtp"
+    experts_are_linears: bool = False  # transformers loads them as it does dense matrices
+    bars_sglang: bool = False  # it would misread the checkpoint, so the config must be one that it refuses
 
     @property
     def only_scheme(self) -> Scheme:
@@ -32,9 +35,31 @@ class Targets:
         return next(iter(self.experts.values()))
 
     @property
+    def plain_patterns(self) -> list[str]:
+        """Regular expressions that match, from its start, the full name of any module in a plain part.
+
+        Engines fuse and rename the matrices within a part, so it is named as a whole.
+        """
+        patterns = []
+        for part in sorted({part for parts in self.plain_parts for part in parts} - {*self.routers}):
+            layers = [index for index, parts in enumerate(self.plain_parts) if part in parts]
+            patterns.append(rf"{layers_pattern(layers, len(self.plain_parts))}{re.escape(part)}(\.|$)")
+        return patterns
+
+    @property
+    def router_patterns(self) -> list[str]:
+        return [rf".*\.{re.escape(router)}(\.|$)" for router in self.routers]
+
+    @property
     def carried_patterns(self) -> list[str]:
         """Regular expressions that match, from its start, the full name of any module in a carried part."""
         return [rf"(.*\.)?{re.escape(part)}\." for part in self.carried_parts]
+
+
+def layers_pattern(layers: Sequence[int], count: int) -> str:
+    """A regular expression for the start of a module's name, in some of the `count` layers that have it."""
+    numbers = r"\d+" if len(layers) == count else f"({'|'.join(map(str, layers))})"
+    return rf".*\.layers\.{numbers}\."
 
 
 def describe_schemes(schemes: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -56,7 +81,7 @@ def describe_schemes(schemes: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def experts_differ(schemes: Mapping[str, Any]) -> bool:
-    """By layer. Stock transformers then applies the first layer's scheme to all."""
+    """By layer, which stock transformers cannot load."""
     return any(part.endswith(".experts") for part in schemes.get("parts", {}))
 
 

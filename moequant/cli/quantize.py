@@ -38,7 +38,7 @@ def quantize(
         int | None, Option(metavar="4|8|16", help="For the routed experts. 16 is for pruning alone. Default: 4.")
     ] = None,
     target_size: Annotated[
-        str | None, Option(metavar="SIZE", help="Choose the best bits and groups for a folder of at most, say, 16GB.")
+        str | None, Option(metavar="SIZE", help="Choose the best bits and groups for a folder of at most, say, 20GB.")
     ] = None,
     mixed_experts: Annotated[
         bool, Option("--mixed-experts", help="Let --target-size vary the experts by layer. Not for stock transformers.")
@@ -86,7 +86,7 @@ def quantize(
 
 def _print_summary(model: str, data: list[str], result: "Result") -> None:
     from moequant.calibration.windows import BUNDLED, HELD_OUT, SELF
-    from moequant.checkpoint.card import caveat, serve_command
+    from moequant.checkpoint.card import caveat, serve_commands
     from moequant.checkpoint.manifest import error_meaning, is_calibrated, mean_expert_error, starved_experts
 
     manifest, output = result.manifest, str(result.path)
@@ -114,4 +114,5 @@ def _print_summary(model: str, data: list[str], result: "Result") -> None:
     own = [source for source in data if source not in (BUNDLED, SELF)]
     flags = [word for source in (*own, HELD_OUT) for word in ("--data", source)] if own else []
     out.print(f"  {shlex.join(['moequant', 'eval', model, output, *flags])}")
-    out.print(f"  {serve_command(output, manifest['tensor_parallel'], manifest['model_type'])}")
+    for command in serve_commands(output, manifest):
+        out.print(f"  {command}")

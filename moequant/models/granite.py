@@ -74,6 +74,8 @@ class GraniteAsMixtral(StoredModel):
         config |= {key: getattr(parsed, key) for key in _CARRIED}
         if "rope_parameters" not in config:
             config["rope_theta"] = parsed.rope_parameters["rope_theta"]
+        if parsed.rope_parameters["rope_type"] not in ("default", "linear", "llama3"):  # the others need it stated
+            config["head_dim"] = getattr(parsed, "head_dim", None) or parsed.hidden_size // parsed.num_attention_heads
         return config | {
             "architectures": ["MixtralForCausalLM"],
             "model_type": "mixtral",

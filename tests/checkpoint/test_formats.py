@@ -78,8 +78,8 @@ def test_the_summary_and_the_card_say_where_it_does_not_load(format, source, qua
     ended = run_cli("quantize", source(), "-o", tmp_path / "w4", "--recipe", "rtn", "--format", format)
     assert ended.returncode == 0, ended.stderr
     for text in (ended.stdout, (tmp_path / "w4" / "README.md").read_text()):
-        assert "random experts" in " ".join(text.split()) and "loads it too" not in text
-    assert "random experts" not in (quantized() / "README.md").read_text()
+        assert "transformers refuses it" in " ".join(text.split()) and "loads it too" not in text
+    assert "refuses" not in (quantized() / "README.md").read_text()
     assert run_cli("eval", source(), tmp_path / "w4", "--samples", 1, "--seq-len", 16, "--no-cache").returncode == 0
 
 

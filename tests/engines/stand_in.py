@@ -1,10 +1,12 @@
-"""The experts' arithmetic in plain torch, for the layers that vLLM has no int4 kernel for on a processor.
+"""The int4 arithmetic in plain torch, for where vLLM has no kernel on a CPU.
 
-Those are grouped routing (DeepSeek, GLM), one expert a token (Llama-4) and the awq format. vLLM still reads the config,
-matches the names, lays out and loads the parameters, routes, and runs everything around the experts.
+On any CPU those are grouped routing (DeepSeek, GLM), one expert a token (Llama-4) and the awq format; without AVX-512
+it has none at all. vLLM still reads the config, matches the names, lays out and loads the parameters, routes, and runs
+everything around the packed matrices.
 """
 
 import torch
+from vllm.model_executor.kernels.linear.mixed_precision.cpu import CPUWNA16LinearKernel
 from vllm.model_executor.layers.quantization import auto_awq, auto_gptq
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_wna16 as compressed,
@@ -51,7 +53,17 @@ def apply(method, layer, x, topk_weights, topk_ids, **_):
     return output.to(x.dtype)
 
 
+def apply_linear(kernel, layer, x, bias=None):
+    """Every zero point of ours is 8."""
+    words, scales = getattr(layer, kernel.w_q_name), getattr(layer, kernel.w_s_name)
+    codes = unpack(words, words.packed_dim)
+    weight = expand(codes.movedim(words.input_dim, 0)[None], 8, scales.movedim(scales.output_dim, 1)[None])[0]
+    return (x.float() @ weight + (0 if bias is None else bias)).to(x.dtype)
+
+
 def install():
+    CPUWNA16LinearKernel.process_weights_after_loading = lambda *_: None
+    CPUWNA16LinearKernel.apply_weights = apply_linear
     for module, method, read in (
         (compressed, compressed.CompressedTensorsWNA16MoEMethod, from_compressed),
         (auto_gptq, auto_gptq.AutoGPTQMoEMethod, from_gptq),

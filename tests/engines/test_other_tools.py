@@ -4,7 +4,6 @@ Both our own release of it and the stock engines' are asked: they pack odd width
 write act-order.
 """
 
-import os
 import shutil
 import subprocess
 import sys
@@ -19,8 +18,9 @@ from moequant import MoequantError
 from moequant.checkpoint.reader import Checkpoint
 from moequant.packing import PackedWeight
 from tests.tiny import edit_config, edit_tensors
+from tests.vllm_environment import VLLM_PYTHON, needs_vllm
 
-PYTHONS = {"own": find_spec("compressed_tensors") and sys.executable, "stock": os.environ.get("MOEQUANT_VLLM_PYTHON")}
+PYTHONS = {"own": find_spec("compressed_tensors") and sys.executable, "stock": VLLM_PYTHON}
 KINDS = (
     *("symmetric", "asymmetric", "per-channel", "asymmetric-per-channel", "per-tensor", "act-order", "experts-differ"),
     *("2-bit", "3-bit", "5-bit", "6-bit", "7-bit", "int-quantized", "fp8", "fp8-groups", "fp8-and-int4"),
@@ -35,7 +35,7 @@ def model(source):
     return source("qwen3_moe", num_hidden_layers=1, num_experts=4, moe_intermediate_size=64)
 
 
-@pytest.fixture(scope="module", params=PYTHONS)
+@pytest.fixture(scope="module", params=["own", pytest.param("stock", marks=needs_vllm)])
 def written(request, model, tmp_path_factory):
     """written(kind) is the folder of such a checkpoint."""
     if not (python := PYTHONS[request.param]):

@@ -20,10 +20,10 @@ from tests.real_configs import REAL_CONFIGS
 from tests.reference import dequantized_copy, stock_logits
 from tests.test_budget import smallest
 from tests.tiny import edit_tensors, random_ids
+from tests.vllm_environment import VLLM_PYTHON, needs_vllm
 
 IDS = random_ids()
-PYTHON = os.environ.get("MOEQUANT_VLLM_PYTHON")
-pytestmark = pytest.mark.skipif(not PYTHON, reason="needs the stock engines' environment; scripts/test.sh sets it up")
+pytestmark = needs_vllm
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Case:
     format: str = "compressed-tensors"
     prune: float | None = None
     expert_bits: int | None = None
-    spare_bytes: int | None = None  # over the smallest --target-size that needs no pruning
+    spare_bytes: int | None = None  # over the smallest --target-size
     exchanged: bool = False  # two experts of the last layer change places after the run
 
     def __str__(self):
@@ -48,7 +48,8 @@ class Case:
     @property
     def needs_stand_in(self):
         is_packed = self.expert_bits != 16
-        return self.format == "awq" or (is_packed and self.family.startswith(("deepseek_v", "kimi", "glm", "llama4")))
+        is_odd = self.format == "awq" or self.family.startswith(("deepseek_v", "kimi", "glm", "llama4"))
+        return is_packed and (is_odd or not vllm_has_a_kernel())
 
     @property
     def is_refused(self):
@@ -89,11 +90,6 @@ def vllm_has_a_kernel():
     return "amx_tile" in processor or ("AuthenticAMD" in processor and "avx512_bf16" in processor)
 
 
-@functools.cache
-def has_torchvision():
-    return subprocess.run([PYTHON, "-I", "-c", "import torchvision"], capture_output=True).returncode == 0
-
-
 def exchange_experts(tensors):
     for first in [name for name in tensors if ".layers.1." in name and ".experts.0." in name]:
         second = first.replace(".experts.0.", ".experts.1.")
@@ -110,7 +106,7 @@ def prepared(tmp_path_factory):
         source = make_source(folder / "source", case.source)
         options = {key: value for key, value in vars(case).items() if key not in ("source", "exchanged")}
         if (spare := options.pop("spare_bytes")) is not None:
-            options["target_size"] = smallest(source, folder / "w4", prune=0, dense_bits=case.dense_bits) + spare
+            options["target_size"] = smallest(source, folder / "w4", dense_bits=case.dense_bits) + spare
         output = moequant.quantize(source, folder / "w4", samples=8, seq_len=64, **options).path
         plain = output if case.expert_bits == 16 else dequantized_copy(output, folder / "plain")
         models = plain, dequantized_copy(source, folder / "plain source")
@@ -134,16 +130,12 @@ def share_of_error(request, prepared, tmp_path_factory):
         stock = [case for case in cases if case not in stand_ins]
         folder = tmp_path_factory.mktemp(engine)
         (folder / "ids.json").write_text(json.dumps(IDS.tolist()))
-        command = [PYTHON, "-I", Path(__file__).with_name("stock_engine.py"), engine, folder / "ids.json", folder]
+        command = [VLLM_PYTHON, "-I", Path(__file__).with_name("stock_engine.py"), engine, folder / "ids.json", folder]
         command += [*(prepared(case)[0] for case in stock), "--stand-in", *(prepared(case)[0] for case in stand_ins)]
         ended = subprocess.run(command, capture_output=True, text=True)
         return ended, {case: folder / f"{number}.pt" for number, case in enumerate(stock + stand_ins)}
 
     def share(engine, case):
-        if engine == "vllm" and not vllm_has_a_kernel():
-            pytest.skip("vLLM has no int4 expert kernel for this processor; it needs AMD with AVX-512, or Intel AMX")
-        if engine == "vllm" and case.family.startswith("qwen3_5") and not has_torchvision():
-            pytest.skip("vLLM imports torchvision for Qwen3.5, and its environment has none")
         ended, results = run(engine)
         assert ended.returncode == 0, ended.stderr[-3000:]
         assert results[case].exists(), results[case].with_suffix(".txt").read_text()

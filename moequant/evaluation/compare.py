@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from moequant.calibration.windows import HELD_OUT, WindowReader, Windows, window_length
-from moequant.checkpoint.manifest import library_versions
+from moequant.checkpoint.manifest import library_versions, read_manifest
 from moequant.checkpoint.reader import Checkpoint
 from moequant.devices import choose_device, compute_dtype
 from moequant.errors import MoequantError
@@ -19,7 +19,7 @@ from moequant.evaluation.cache import ResultCache, file_stamps
 from moequant.evaluation.fidelity import measure_fidelity, require_comparable
 from moequant.evaluation.suites import choose_tasks
 from moequant.evaluation.texts import read_unseen
-from moequant.evaluation.verdict import chance_warnings, exceeded_limits, unsimulated_rounding
+from moequant.evaluation.verdict import chance_warnings, exceeded_limits, pruning_warnings, unsimulated_rounding
 from moequant.models.stored import StoredModel
 from moequant.options import flag, listed
 from moequant.progress import SILENT, Progress
@@ -101,7 +101,7 @@ def evaluate(
         settings |= engine.settings | {"tasks": [asdict(choice) for choice in choices]}
         settings["task_data"] = task_data and str(task_data)
     baseline, *compared = [
-        {"name": each.checkpoint.name, "size": each.checkpoint.tensors.size, "fidelity": own, "tasks": by_task}
+        _described(each, source) | {"fidelity": own, "tasks": by_task}
         for each, own, by_task in zip(models, fidelity, scores, strict=True)
     ]
     settings["data"] = [
@@ -112,9 +112,17 @@ def evaluate(
         "baseline": baseline,
         "candidates": compared,
         "settings": settings,
-        "warnings": warnings + chance_warnings(baseline, compared),
+        "warnings": pruning_warnings([baseline, *compared]) + warnings + chance_warnings(baseline, compared),
         "failures": exceeded_limits(compared, fail_above_kl, fail_above_drop),
     }
+
+
+def _described(model: StoredModel, source: StoredModel) -> dict[str, Any]:
+    """The configs show pruning by any tool, and a manifest shows it where the source is pruned too."""
+    checkpoint, experts = model.checkpoint, model.architecture.num_experts
+    recorded = (read_manifest(checkpoint.folder) or {}).get("pruned_experts", 0)
+    pruned = max(source.architecture.num_experts - experts, recorded)
+    return {"name": checkpoint.name, "size": checkpoint.tensors.size, "experts": experts, "pruned_experts": pruned}
 
 
 def _require_limits(**limits: float | None) -> None:

@@ -19,6 +19,19 @@ def unsimulated_rounding(candidate: StoredModel, backend: str) -> list[str]:
     ]
 
 
+def pruning_in_words(model: dict[str, Any]) -> str:
+    return f"{model['pruned_experts']} of each layer's {model['experts'] + model['pruned_experts']} experts"
+
+
+def pruning_warnings(models: Sequence[dict[str, Any]]) -> list[str]:
+    return [
+        f"{model['name']} has {pruning_in_words(model)} pruned, so languages and kinds of text that were not scored "
+        "here may have lost far more; add each that you will serve with --data"
+        for model in models
+        if model["pruned_experts"]
+    ]
+
+
 def chance_warnings(baseline: dict[str, Any], candidates: Sequence[dict[str, Any]]) -> list[str]:
     messages = []
     for task, score in baseline["tasks"].items():

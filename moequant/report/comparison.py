@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from moequant.evaluation.verdict import pruning_in_words
 from moequant.report.curves import Curves, Series
 from moequant.report.experts import expert_figures, recipe_summary, schemes_summary
 from moequant.report.latency import latency_figures, speed_remark, speed_rows
@@ -52,6 +53,8 @@ def _verdict(result: dict[str, Any]) -> str:
     figures = f"{best['size'] / baseline['size']:.0%} of the source's size, with a mean KL of {_worst_kl(best):.3g}"
     if len(baseline["fidelity"]) > 1:
         figures += " at worst"
+    if best["pruned_experts"]:
+        figures += f", and has {pruning_in_words(best)} pruned"
     subject = "The candidate" if len(candidates) == 1 else f"{Path(best['name']).name} follows the source best. It"
     return f"{subject} is {figures}. {_task_verdict(baseline, best)}"
 
@@ -104,10 +107,16 @@ def _routing_figures(baseline: dict[str, Any], candidates: list[dict[str, Any]])
 
 def comparison_rows(models: list[dict[str, Any]], by_subject: bool) -> Iterator[list[str]]:
     yield ["Size", *(format_size(each["size"]) for each in models)]
+    if any(each["pruned_experts"] for each in models):
+        yield ["Experts pruned", *(_pruned(each["pruned_experts"], each["experts"]) for each in models)]
     for source in models[0]["fidelity"]:
         yield from _fidelity_rows(source, [each["fidelity"][source] for each in models])
     for task in models[0]["tasks"]:
         yield from _task_rows(task, [each["tasks"][task] for each in models], by_subject)
+
+
+def _pruned(pruned: int, kept: int) -> str:
+    return f"{pruned} of {pruned + kept} a layer" if pruned else "none"
 
 
 def _fidelity_rows(source: str, figures: list[dict[str, Any]]) -> Iterator[list[str]]:

@@ -211,3 +211,18 @@ def test_an_unrelated_or_incomplete_candidate_is_refused_before_any_work(source,
     with pytest.raises(MoequantError, match="lacks the tensor"):
         moequant.evaluate(source(), partial)
     assert not measured
+
+
+def test_the_table_the_page_and_the_json_say_when_experts_are_pruned(source, quantized, run_cli, tmp_path):
+    whole, pruned = quantized("qwen3_moe"), quantized("qwen3_moe", "per-expert-gptq", prune=0.25)
+    bare = shutil.copytree(pruned, tmp_path / "bare", ignore=shutil.ignore_patterns(MANIFEST))
+    files = "--json", tmp_path / "result.json", "--html", tmp_path / "page.html"
+    ended = run_cli("eval", source("qwen3_moe"), whole, pruned, bare, *FLAGS, *files)
+    result = json.loads((tmp_path / "result.json").read_text())
+    counts = [(each["experts"], each["pruned_experts"]) for each in (result["baseline"], *result["candidates"])]
+    assert counts == [(8, 0), (8, 0), (6, 2), (6, 2)]
+    assert sum("2 of each layer's 8 experts pruned" in each for each in result["warnings"]) == 2
+    for text in (ended.stdout, (tmp_path / "page.html").read_text()):
+        assert "Experts pruned" in text and text.count("2 of 8") == 2
+    assert "pruned" not in run_cli("eval", source("qwen3_moe"), whole, *FLAGS).stdout.lower()
+    assert moequant.evaluate(pruned, pruned, **SMALL)["candidates"][0]["pruned_experts"] == 2

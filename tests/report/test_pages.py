@@ -47,14 +47,15 @@ def bench_result(baseline, candidate):
     return {"hardware": MARKUP, "backend": "hf", "new_tokens": 4, "rounds": 1, "interleaved": True, "models": models}
 
 
-def eval_result(interval, at_chance=False, failures=()):
+def eval_result(interval, at_chance=False, failures=(), pruned=0):
     score = {"acc": 0.6, "metric": "acc,none", "metrics": {}, "num_fewshot": 0, "questions": 99, "at_chance": at_chance}
     change = {"difference": sum(interval) / 2, "interval": interval, "flipped": 3, "lost": 2, "gained": 1}
     fidelity = {"tokens": 9, "perplexity": 7.0, "kl": 0.05, "kl_p99": 0.5, "top1_agreement": 0.9}
-    common = {"fidelity": {"text": fidelity | {"routing_agreement": [1.0, 0.9]}}}
+    common = {"fidelity": {"text": fidelity | {"routing_agreement": [1.0, 0.9]}}, "experts": 8, "pruned_experts": 0}
+    pruning = {"experts": 8 - pruned, "pruned_experts": pruned}
     return {
         "baseline": common | {"name": "a", "size": 1000, "tasks": {"mmlu": score}},
-        "candidates": [common | {"name": "b", "size": 300, "tasks": {"mmlu": score | change}}],
+        "candidates": [common | pruning | {"name": "b", "size": 300, "tasks": {"mmlu": score | change}}],
         "settings": {"device": "cpu", "dtype": "float32"},
         "warnings": [],
         "failures": list(failures),
@@ -102,6 +103,7 @@ def test_a_wrong_bench_file_is_refused_before_the_models_are_opened(run_cli, tmp
         (eval_result([-0.03, -0.01]), "It loses accuracy on mmlu."),
         (eval_result([-0.03, -0.01], at_chance=True), "cannot show a loss"),
         (eval_result([-0.03, 0.01], failures=["too far"]), "Failed"),
+        (eval_result([-0.03, 0.01], pruned=2), "KL of 0.05, and has 2 of each layer's 8 experts pruned."),
     ],
 )
 def test_the_verdict_claims_only_what_the_intervals_show(result, verdict):

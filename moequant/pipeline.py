@@ -151,14 +151,14 @@ def _conclude(
         models = StoredModel(source), StoredModel(written)
         damage = measure_damage(*models, job.held_back, job.device, trust_remote_code, progress)
     manifest = writer.describe(job.manifest() | {"damage": damage, "layers": layers})
-    require_within_budget(job, folder)
     try:
-        return Result(
-            folder.path, manifest, verify_checkpoint(written, source, job.device, trust_remote_code, progress)
-        )
+        verification = verify_checkpoint(written, source, job.device, trust_remote_code, progress)
     except MoequantError as error:
         remedy = "less pruning" if job.plan.dropped else f"{DEFAULT_RECIPE} with --dense-bits 16, --group-size 32"
         raise MoequantError(
             f"{error}. It is left without its config, so that no engine loads it. Delete it, and try {remedy} or "
             "broader --data"
         ) from error
+    manifest = writer.record_source(manifest, verification.source_checksums)
+    require_within_budget(job, folder)
+    return Result(folder.path, manifest, verification)

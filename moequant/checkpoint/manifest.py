@@ -30,6 +30,8 @@ _LAYOUT = {
     "data": [{"source": str, "rows": POSITIVE, "tokens": POSITIVE, "sha256": str}],
     "layers": [{"index": COUNT, "experts?": _EXPERTS, "pruning?": {"kept": [COUNT]}}],
     "sha256?": {str: str},
+    "quantization_sha256?": str,
+    "source_checksums?": [str],
 }
 
 

@@ -29,5 +29,6 @@ def print_verification(result: "Verification") -> None:
     out.print(f"  Tensors  all {result.source_tensors:,} of the source accounted for and finite; {hashes}")
     if result.expert_matrices:
         out.print(f"  Experts  {result.expert_matrices:,} of {result.expert_matrices:,} matrices packed")
+    out.print("  Copies   what is not quantized is the source's, and moequant.load runs the model")
     probe = result.probe
     out.print(f"  Probe    KL {probe.kl:.3g}, same top token {probe.top1_agreement:.1%}, on {probe.tokens} tokens")

@@ -1,21 +1,20 @@
 """Running a checkpoint beside its source on a short text, with one layer of one of them in memory at a time."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from moequant.algorithms.rotation import Rotation
 from moequant.calibration.documents import read_documents
 from moequant.calibration.windows import BUNDLED_FILES, HELD_OUT, Windows
 from moequant.checkpoint.manifest import MANIFEST
 from moequant.checkpoint.reader import is_finite
 from moequant.errors import MoequantError
+from moequant.evaluation.changes import Changes
+from moequant.evaluation.copy_check import ExpectedLayer, checksum, outer_faults
 from moequant.evaluation.fidelity import Fidelity, Trace, compare_traces
 from moequant.evaluation.layer_check import UNQUANTIZED_ERROR, Answers, ChangeOfBasis, faults, relative_error
-from moequant.models.architecture import Architecture
+from moequant.evaluation.load_check import Transcript, check_loading
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
 from moequant.packing import PackedWeight
@@ -29,44 +28,34 @@ _KL_OF_PRUNING = 6.0  # times the share of the experts that is dropped
 _PACKED_HEAD_ERROR = 0.3
 
 
-@dataclass(frozen=True)
-class Changes:
-    """What a manifest says was done beyond rounding. The weights must bear it out."""
-
-    rotation: Rotation | None
-    dropped: int
-    kept: dict[int, list[int]]  # by layer, the source's numbers of the experts that a pruned model has
-
-    @classmethod
-    def of(cls, manifest: dict[str, Any], source: Architecture, folder: Path) -> "Changes":
-        seed, order = manifest.get("rotation_seed"), manifest.get("rotation_order")
-        dropped, experts = manifest.get("pruned_experts", 0), set(range(source.num_experts))
-        listed = {
-            layer["index"]: layer["pruning"]["kept"] for layer in manifest.get("layers", ()) if "pruning" in layer
-        }
-        kept = {index: listed.get(index, []) for index in source.moe_layers if dropped}
-        fault = None
-        if any(not 0 < len(each) == len(experts & {*each}) == len(experts) - dropped for each in kept.values()):
-            fault = "the kept experts do not add up"
-        if order is not None and sorted(order) != list(range(source.hidden_size)):
-            fault = "rotation_order is no order of the channels"
-        if fault:
-            raise MoequantError(f"{folder / MANIFEST} is damaged, or is of another source: {fault}")
-        return cls(None if seed is None else Rotation(source.hidden_size, seed, order), dropped, kept)
-
-
 @torch.no_grad()
 def run_probe(
     source: StoredModel,
     candidate: StoredModel,
     changes: Changes,
+    recorded: Sequence[str] | None,
     device: torch.device,
     trust_remote_code: bool,
     progress: Progress,
-) -> Fidelity:
+) -> tuple[Fidelity, list[str]]:
+    """Also returns the source's checksums: of each layer, and then of the rest. They must be those `recorded`."""
+    checksums: list[str] = []
+
     def require(holds: Tensor | bool, fault: str) -> None:
         if not holds:  # a comparison with NaN is false, so NaN fails too
             raise MoequantError(f"{candidate.checkpoint.name} is broken: {fault}")
+
+    def require_same_source(part: str, unlike: Iterable[str]) -> None:
+        for name in unlike:
+            raise MoequantError(
+                f"{candidate.checkpoint.name} is damaged, or was not made from {source.checkpoint.name}: in {part}, "
+                f"{name} differs"
+            )
+        if recorded is not None and checksums != list(recorded[: len(checksums)]):
+            raise MoequantError(
+                f"{candidate.checkpoint.name} was not made from {source.checkpoint.name}: in {part}, that model's "
+                f"weights are not those that {MANIFEST} records"
+            )
 
     head_error = UNQUANTIZED_ERROR
     for name, weight in candidate.outer().items():
@@ -85,15 +74,19 @@ def run_probe(
     )
 
     gain = getattr(source.architecture.config, "residual_multiplier", 1.0)  # Granite's, which is folded in
+    embedded, inputs, updates = actual.hidden[_LOCAL].clone(), [], []
     for index in progress.track(range(len(source.architecture.layers)), "Verifying"):
         row = to_candidate(expected.hidden[_LOCAL]).to(actual.model.dtype)
-        layer = expected.model.layer(index)
+        weights = source.layer(index, device)
+        checksums.append(checksum(weights))
+        layer = expected.model.layer(index, weights)
         wanted = Answers.of(layer, source.architecture, expected.hidden[_LOCAL])
         wanted = wanted.of_experts(changes.kept[index]) if index in changes.kept else wanted
         layer.advance(expected.hidden)
-        del layer
+        plain = ExpectedLayer.of(source, index, weights, changes, candidate.checkpoint.is_quantized)
+        del layer, weights
 
-        weights = candidate.layer(index)
+        weights = candidate.layer(index, device)
         for name, weight in weights.items():
             require(is_finite(weight), f"{name} of layer {index} is not finite")
         stacks = [weights.get(name) for name in (candidate.architecture.gate_up, candidate.architecture.down)]
@@ -103,18 +96,30 @@ def run_probe(
         layer = actual.model.layer(index, weights)
         answers = Answers.of(layer, candidate.architecture, row)
         layer.advance(actual.hidden)
-        del layer, weights
+        unlike = list(plain.faults(weights))
+        del layer, weights, plain
         norms = row[0].float().norm(dim=-1)
         for part in faults(wanted, answers, norms, to_candidate, gain, is_quantized, bool(changes.dropped)):
             require(False, f"{part} layer {index} is unlike its source")
+        require_same_source(f"layer {index}", unlike)
+        assert answers.update is not None
+        inputs.append(row)
+        updates.append(answers.update)
 
     final = expected.hidden[_LOCAL]
-    logits = actual.model.logits(to_candidate(final).to(actual.model.dtype))
-    require(relative_error(logits, expected.model.logits(final)) < head_error, "its final norm or head is wrong")
+    inputs.append(to_candidate(final).to(actual.model.dtype))
+    logits = actual.model.logits(inputs[-1]).cpu()
+    require(relative_error(logits, expected.model.logits(final).cpu()) < head_error, "its final norm or head is wrong")
     fidelity = compare_traces(expected, [actual], [windows])[0][windows.source]
     limit = _KL + _KL_OF_PRUNING * changes.dropped / source.architecture.num_experts
     require(fidelity.kl < limit, f"it does not answer like its source (KL {fidelity.kl:.2f})")
-    return fidelity
+    for model in models:
+        model.release_outer()
+
+    checksums.append(checksum(source.outer()))
+    require_same_source("what lies outside the layers", outer_faults(source, candidate, changes, device))
+    check_loading(candidate, Transcript(windows.ids[_LOCAL], embedded, inputs, updates, logits), device)
+    return fidelity, checksums
 
 
 def _probe_text(source: StoredModel, trust_remote_code: bool) -> Windows:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -10,15 +9,15 @@ from moequant.checkpoint.manifest import MANIFEST, file_hashes, read_manifest
 from moequant.checkpoint.reader import Checkpoint
 from moequant.devices import choose_device
 from moequant.errors import MoequantError
+from moequant.evaluation.changes import Changes
+from moequant.evaluation.config_check import check_config, check_quantization_config
+from moequant.evaluation.copy_check import check_carried_tensors, check_side_files
 from moequant.evaluation.fidelity import Fidelity
-from moequant.evaluation.probe import Changes, run_probe
-from moequant.models.pruned import Pruned
+from moequant.evaluation.probe import run_probe
 from moequant.models.stored import StoredModel, expert_modules
-from moequant.models.written import as_written
 from moequant.progress import SILENT, Progress
 
 _TOKENIZER_SAMPLE = "Tides rise twice a day: 12.4 h apart.\n\n    def f(x): return x['a']  # 潮汐, Größe"
-_FREE_CONFIG_KEYS = ("quantization_config", "tie_word_embeddings")  # the weights are checked against these
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Verification:
     expert_matrices: int  # every one of which is packed; none in a model that is only pruned
     hashed_files: int
     probe: Fidelity
+    source_checksums: list[str]  # of each layer, and then of the rest
 
 
 def verify(
@@ -58,43 +58,19 @@ def verify_checkpoint(
             f"{output.name} has fewer experts than its source, and no {MANIFEST} to say which were kept"
         )
     changes = Changes.of(manifest, original.architecture, output.folder)
-    expected = Pruned(as_written(original), changes.dropped) if changes.dropped else as_written(original)
-    _check_config(candidate, expected)
-    _check_accounting(candidate, expected if changes.dropped else original)
+    if not manifest and original.is_tied and not candidate.is_tied:
+        raise MoequantError(f"{output.name} has a head of its own, and no {MANIFEST} to say how it was rotated")
+    written = changes.apply(original, device)
+    check_config(candidate, written)
+    check_carried_tensors(candidate, written)
     packed = _count_packed_experts(candidate) if output.is_quantized else 0
-    _check_hashes(output.folder, manifest.get("sha256", {}))
+    _check_hashes(output, manifest.get("sha256", {}))
+    check_quantization_config(candidate, manifest)
+    check_side_files(output, source)
     _check_tokenizer(candidate, original, trust_remote_code)
-    probe = run_probe(original, candidate, changes, device, trust_remote_code, progress)
-    return Verification(len(original.checkpoint.tensors.entries), packed, len(manifest.get("sha256", {})), probe)
-
-
-def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    nested = {f"text_config.{key}": value for key, value in (config.get("text_config") or {}).items()}
-    flat = {key: value for key, value in config.items() if key != "text_config"} | nested
-    flat = {key.replace("torch_dtype", "dtype"): value for key, value in flat.items()}  # transformers renamed it
-    return {key: value for key, value in flat.items() if not key.endswith((*_FREE_CONFIG_KEYS, "transformers_version"))}
-
-
-def _check_config(candidate: StoredModel, written: StoredModel) -> None:
-    expected, actual = _settings(written.config), _settings(candidate.config)
-    for key in sorted(expected.keys() | actual.keys(), key=lambda key: (key != "model_type", key)):
-        if expected.get(key) != actual.get(key):
-            raise MoequantError(
-                f"the config of {candidate.checkpoint.name} does not match its source: {key} is {actual.get(key)!r}, "
-                f"and should be {expected.get(key)!r}"
-            )
-
-
-def _check_accounting(candidate: StoredModel, original: StoredModel) -> None:
-    """Both have a whole language model, or listing the rest would fail. The rest must be the same."""
-    carried, found = original.carried_tensors(), candidate.carried_tensors()
-    for name in sorted(set(found) - set(carried)):
-        raise MoequantError(f"{candidate.checkpoint.name} holds {name}, which its source does not account for")
-    for name in carried:
-        expected, actual = (model.checkpoint.read(name) for model in (original, candidate))
-        assert isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor)  # no width was given
-        if not torch.equal(expected.flatten().view(torch.uint8), actual.flatten().view(torch.uint8)):
-            raise MoequantError(f"{name} in {candidate.checkpoint.name} differs from its source")
+    recorded = manifest.get("source_checksums")
+    probe, checksums = run_probe(original, candidate, changes, recorded, device, trust_remote_code, progress)
+    return Verification(len(source.tensors.entries), packed, len(manifest.get("sha256", {})), probe, checksums)
 
 
 def _count_packed_experts(candidate: StoredModel) -> int:
@@ -118,10 +94,13 @@ def _count_packed_experts(candidate: StoredModel) -> int:
     return len(modules)
 
 
-def _check_hashes(folder: Path, expected: dict[str, str]) -> None:
+def _check_hashes(output: Checkpoint, expected: dict[str, str]) -> None:
+    folder = output.folder
     found = file_hashes(folder, [name for name in expected if (folder / name).is_file()])
     for name in (name for name in expected if found.get(name) != expected[name]):
         raise MoequantError(f"{folder / name} has changed since it was written")
+    for name in (name for name in output.tensors.files if expected and name not in expected):
+        raise MoequantError(f"{folder / name} is not one of the files that were written, and engines would read it")
 
 
 def _check_tokenizer(candidate: StoredModel, original: StoredModel, trust_remote_code: bool) -> None:

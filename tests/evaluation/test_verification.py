@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 import moequant
 from moequant import MoequantError
+from tests.test_budget import smallest
 from tests.tiny import edit_config, edit_json, edit_tensors, read_tensors
 
 EXPERTS = "model.layers.1.block_sparse_moe.experts"
@@ -86,7 +87,10 @@ CONFIG_DAMAGE = {
     "wrong rotary base": (lambda config: config.update(rope_theta=1e6), "rope_theta"),
     "no quantization block": (lambda config: config.pop("quantization_config"), "is not quantized"),
     "wrong layout": (lambda config: config["quantization_config"].update(format="dense"), "pack-quantized"),
-    "experts ignored": (lambda config: config["quantization_config"]["ignore"].append("re:.*experts"), "config says"),
+    "experts ignored": (
+        lambda config: config["quantization_config"]["ignore"].append("re:.*experts"),
+        "ignores .*experts",
+    ),
 }
 
 
@@ -117,6 +121,9 @@ def test_damaged_tensors(copy, source, damage):
 def test_damaged_config(copy, source, damage):
     edit, message = CONFIG_DAMAGE[damage]
     edit_config(copy, edit)
+    with pytest.raises(MoequantError, match=f"{message}|has changed since"):
+        moequant.verify(copy, source())
+    (copy / "moequant.json").unlink()
     with pytest.raises(MoequantError, match=message):
         moequant.verify(copy, source())
 
@@ -138,13 +145,12 @@ def test_damaged_shard(copy, source, run_cli, edit, message):
 
 SMALLER = {
     "pruned": {"prune": 0.25},
-    "budgeted": {"target_size": "1100kB"},  # attention and the head in several schemes
-    "pruned to a budget": {"target_size": "500kB"},
+    "budgeted": {"target_size": "1100kB"},  # attention in several schemes
+    "pruned to a budget": {"target_size": "500kB", "prune": 0.5},
 }
 # These name a plain matrix, which a budget may pack.
 PACKED_DAMAGE = {
     "queries zeroed": change("model.layers.1.self_attn.q_proj.weight_scale", torch.zeros_like),
-    "head rescaled": change("lm_head.weight_scale", lambda t: t * 1.5),
 }
 
 
@@ -213,6 +219,16 @@ def test_a_lost_dense_matrix_shows_in_a_pruned_layer(source, quantized, tmp_path
         moequant.verify(folder, source("deepseek_v3"))
 
 
+def test_a_rescaled_packed_head(source, tmp_path):
+    model = source("qwen3_moe")
+    budget = smallest(model, tmp_path / "out")
+    folder = moequant.quantize(model, tmp_path / "out", recipe="rtn", target_size=budget, samples=2, seq_len=64).path
+    forget_hashes(folder)
+    edit_shards(folder, change("lm_head.weight_scale", lambda t: t * 1.5))
+    with pytest.raises(MoequantError, match="head is wrong"):
+        moequant.verify(folder, model)
+
+
 def test_an_output_that_needs_its_manifest_says_so(source, quantized, tmp_path):
     for options in ({"recipe": "per-expert-gptq", "prune": 0.25}, {"recipe": "max-quality"}):
         folder = shutil.copytree(quantized("mixtral", **options), tmp_path / options["recipe"])
@@ -226,7 +242,7 @@ def test_a_lost_chat_template(copy, source):
     with pytest.raises(MoequantError, match=r"chat_template\.jinja has changed"):
         moequant.verify(copy, source())
     (copy / "moequant.json").unlink()
-    with pytest.raises(MoequantError, match="chat template"):
+    with pytest.raises(MoequantError, match=r"lacks its source's chat_template\.jinja"):
         moequant.verify(copy, source())
 
 

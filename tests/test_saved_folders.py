@@ -250,6 +250,13 @@ def test_links_to_a_tokenizer_that_is_kept_apart_and_to_nothing(model, source, t
     assert copy.read_bytes() == (source() / "tokenizer.json").read_bytes()
 
 
+def test_experts_that_the_config_does_not_count(model):
+    name = "model.layers.1.block_sparse_moe.experts.4.w1.weight"
+    edit_tensors(model, lambda tensors: tensors.update({name: torch.ones(128, 128)}))
+    with pytest.raises(MoequantError, match=f"holds {name}, beside the 4 experts"):
+        rounded(model)
+
+
 def test_a_clone_without_git_lfs(model):
     (model / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     with pytest.raises(MoequantError, match="git lfs pull"):
@@ -263,8 +270,11 @@ def test_generation_settings_that_transformers_refuses_stop_the_run_before_it_st
         rounded(model)
 
 
-@pytest.mark.parametrize("pattern", [".moequant-work/input-*", ".moequant-work/report-*", "model-*"])
-def test_an_unfinished_run_with_a_file_cut_off(model, tmp_path, pattern):
+@pytest.mark.parametrize(
+    ("pattern", "is_lost"),
+    [("*/input-*", False), ("*/report-*", False), ("model-*", False), ("*/input-*", True), ("*/inputs.json", True)],
+)
+def test_an_unfinished_run_with_a_file_cut_off_or_lost(model, tmp_path, pattern, is_lost):
     class Interrupting(moequant.progress.Progress):
         def track(self, steps, description):
             yield from steps[:1] if description == "Quantizing layers" else steps
@@ -274,5 +284,7 @@ def test_an_unfinished_run_with_a_file_cut_off(model, tmp_path, pattern):
     with pytest.raises(KeyboardInterrupt):
         moequant.quantize(model, tmp_path / "out", progress=Interrupting(), **SMALL)
     os.truncate(damaged := next((tmp_path / "out").glob(pattern)), 100)
+    if is_lost:
+        damaged.unlink()
     with pytest.raises(MoequantError, match=f"cannot be resumed: .*{damaged.name}"):
         moequant.quantize(model, tmp_path / "out", **SMALL)

@@ -1,14 +1,18 @@
 """Turning a conversation into the token ids that the model would see."""
 
+import contextlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from moequant.errors import MoequantError
 
+type Turn = dict[str, Any]
+_SHAREGPT_NAMES = {"user": "human", "assistant": "gpt"}
 _FIXED_DATE = "January 01, 2025"
-_SAMPLE = {"role": "user", "content": "1234567"}
+_SAMPLE = "1234567"
 
 
 def encodable(text: str) -> str:
@@ -16,28 +20,27 @@ def encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def chat_ids(
-    tokenizer: Any, messages: list[dict[str, Any]], *, open_reply: bool = False, real_date: bool = False
-) -> list[int]:
+def chat_ids(tokenizer: Any, messages: list[Turn], *, open_reply: bool = False, real_date: bool = False) -> list[int]:
     """Token ids by the model's chat template, or of the turns as paragraphs if it has none."""
     if not (template := _template(tokenizer)):
         return paragraph_ids(tokenizer, messages)
     options: dict[str, Any] = {"chat_template": template, "add_generation_prompt": open_reply}
     if not real_date:  # some templates print it; a fixed one keeps the tokens, and so the output, the same every day
         options["strftime_now"] = lambda pattern: _FIXED_DATE
-    messages = [_with_reasoning(turn, template) for turn in messages]
-    if _wants_parts(tokenizer, template):
-        messages = [_in_parts(turn) for turn in messages]
+    spell = _spelling(tokenizer, template)
+    messages = [spell(_with_reasoning(turn, template)) for turn in messages]
     try:
         text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
     except TemplateSyntaxError as error:
         raise MoequantError(f"the model's chat template has a fault in its line {error.lineno}: {error}") from error
     except Exception as error:  # a template is a program, and can fail as any does
         raise MoequantError(f"the model's chat template refuses this conversation: {error}") from error
+    if not text:
+        raise MoequantError("the model's chat template prints nothing of this conversation")
     return list(tokenizer(encodable(text), add_special_tokens=False)["input_ids"])  # the template has put them in
 
 
-def paragraph_ids(tokenizer: Any, messages: list[dict[str, Any]]) -> list[int]:
+def paragraph_ids(tokenizer: Any, messages: list[Turn]) -> list[int]:
     return list(tokenizer(encodable("".join(f"{turn['content']}\n\n" for turn in messages)))["input_ids"])
 
 
@@ -51,23 +54,32 @@ def _template(tokenizer: Any) -> str | None:
     return templates or None
 
 
-def _wants_parts(tokenizer: Any, template: str) -> bool:
-    """Templates made for images as well may print only the parts of a list, and nothing of a plain string."""
+def _spelling(tokenizer: Any, template: str) -> Callable[[Turn], Turn]:
+    """How the template wants its turns. Given another spelling, it prints the roles and drops the text in silence."""
+    is_silent = False
+    for spell in (dict, _in_parts, _as_sharegpt):
+        turns = [spell({"role": role, "content": _SAMPLE}) for role in ("user", "assistant")]
+        with contextlib.suppress(Exception):  # it may only want other turns, such as a system one
+            text = tokenizer.apply_chat_template(turns, tokenize=False, chat_template=template)
+            if _SAMPLE in text:
+                return spell
+            is_silent |= spell is dict
+    if is_silent:
+        raise MoequantError("the model's chat template prints none of a conversation's text")
+    return dict
 
-    def is_printed(turn: dict[str, Any]) -> bool:
-        try:
-            return _SAMPLE["content"] in tokenizer.apply_chat_template([turn], tokenize=False, chat_template=template)
-        except Exception:  # as above
-            return False
 
-    return not is_printed(_SAMPLE) and is_printed(_in_parts(_SAMPLE))
-
-
-def _in_parts(turn: dict[str, Any]) -> dict[str, Any]:
+def _in_parts(turn: Turn) -> Turn:
+    """For templates that were made for images as well."""
     return turn | {"content": [{"type": "text", "text": turn["content"]}]}
 
 
-def _with_reasoning(turn: dict[str, Any], template: str) -> dict[str, Any]:
+def _as_sharegpt(turn: Turn) -> Turn:
+    """Fine-tuning tools rewrite a template for the keys of the data."""
+    return turn | {"from": _SHAREGPT_NAMES.get(turn["role"], turn["role"]), "value": turn["content"]}
+
+
+def _with_reasoning(turn: Turn, template: str) -> Turn:
     """Reasoning that the template has no place for goes before the answer, or it would be lost in silence."""
     for key in ("reasoning_content", "reasoning", "thinking"):
         if isinstance(turn.get(key), str) and turn[key] and not re.search(rf"""[.'"]{key}\b""", template):

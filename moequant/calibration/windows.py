@@ -112,8 +112,6 @@ class WindowReader:
         elif document.messages:
             try:
                 ids = chat_ids(self.tokenizer, document.messages)
-                if not ids:
-                    raise MoequantError("the model's chat template prints nothing of this conversation")
             except MoequantError as error:
                 if not is_ours:
                     raise MoequantError(f"{document.place}: {error}") from error

@@ -24,6 +24,7 @@ RUN_TIME_SCALE = re.compile(
     r"|\.qscale_act$"
 )
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8")
+_LARGEST_WEIGHT = 32
 _DEFAULT_BLOCK, _MX_BLOCK = (128, 128), (1, 32)
 
 
@@ -57,6 +58,11 @@ def quantization_name(quantization: dict[str, Any]) -> str | None:
 def holds_fp8_codes(weight: Tensor) -> bool:
     """Whether a wider tensor has only values of FP8, as a plain cast leaves it: its scale is then yet to be applied."""
     return torch.equal(weight.to(torch.float8_e4m3fn).to(weight.dtype), weight)
+
+
+def looks_unscaled(weight: Tensor) -> bool:
+    """Whether FP8 holds the weight itself. A scale stretches a matrix to the format's range, which ends at 448."""
+    return weight.ndim < 2 or not weight.numel() or bool(weight.float().abs().max() < _LARGEST_WEIGHT)
 
 
 def decode_fp8(values: Tensor, scales: Tensor, quantization: dict[str, Any], dtype: torch.dtype) -> Tensor:

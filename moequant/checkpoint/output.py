@@ -65,7 +65,15 @@ class OutputFolder:
         with holding as folder, ranks.together():
             if ranks.count > 1:
                 folder._require_shared(ranks)
-            yield folder
+            try:
+                yield folder
+            except FileNotFoundError as error:
+                if WORK not in str(error):  # safetensors gives the file's name only in its text
+                    raise
+                raise folder._unresumable(error) from error
+
+    def _unresumable(self, reason: object) -> MoequantError:
+        return MoequantError(f"the run cannot be resumed: {reason}; delete {self.path} to start again")
 
     def _require_shared(self, ranks: Ranks) -> None:
         mark = self.work / ranks.from_first(lambda: f"mark-{uuid.uuid4().hex}")
@@ -100,6 +108,9 @@ class OutputFolder:
     def bind(self, inputs: dict[str, Any]) -> None:
         """Record all that decides the result. Work that was done with other inputs is never continued."""
         record = self.work / "inputs.json"
+        self._require_whole_files()
+        if not record.exists() and any(self.path.rglob("*.safetensors")):
+            raise self._unresumable(f"{record} is missing")
         if record.exists():
             before, now = read_json(record), json.loads(json.dumps(inputs))
             if changed := [key for key in now if before.get(key) != now[key]]:
@@ -107,7 +118,6 @@ class OutputFolder:
                     f"{self.path} holds an unfinished run with other inputs ({', '.join(changed)}); repeat its "
                     "command to resume it, or delete the folder"
                 )
-            self._require_whole_files()
         self.write_json(record, inputs)
 
     def _require_whole_files(self) -> None:
@@ -119,7 +129,7 @@ class OutputFolder:
             for path in sorted(self.work.glob("*.json")):
                 read_json(path)
         except MoequantError as error:
-            raise MoequantError(f"the run cannot be resumed: {error}; delete {self.path} to start again") from error
+            raise self._unresumable(error) from error
 
     def write_tensors(self, path: Path, tensors: dict[str, Tensor]) -> None:
         on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}

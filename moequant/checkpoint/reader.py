@@ -191,6 +191,11 @@ class Checkpoint:
         if not self.is_quantized and self._setting("tie_word_embeddings") and has_own_head(tensors):
             self.config = with_setting(self.config, "tie_word_embeddings", False)
 
+    @cached_property
+    def _has_no_scales(self) -> bool:
+        """As when a whole model was cast to FP8 to save space."""
+        return not self.quantization and not any("scale" in name for name in self.tensors.entries)
+
     def _may_be_scaled(self, name: str) -> bool:
         """A script that widens FP8 weights may leave their scales behind, applied or not."""
         return self.tensors.entries[name].is_fp8 or (not self.is_quantized and name.endswith((".weight", "_proj")))
@@ -208,6 +213,8 @@ class Checkpoint:
                         "already, remove quantization_config from config.json"
                     )
                 return tensor
+        if not scales and self._has_no_scales and fp8.looks_unscaled(tensor):
+            return tensor.to(self.dtype)
         if len(scales) != 1:
             fault = f"has two scales, {' and '.join(scales)}" if scales else f"lacks its scale, {name}_scale_inv"
             raise MoequantError(f"it is stored in FP8 but {fault}")

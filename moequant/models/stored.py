@@ -1,6 +1,7 @@
 """A checkpoint's weights under transformers' names, whichever way they lie on disk."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
@@ -120,12 +121,24 @@ class StoredModel:
             if not (parts := parts_of(name)):
                 raise MoequantError(f"{self.checkpoint.name} lacks the tensor {name}")
             used.update(parts)
+        if not self.checkpoint.is_quantized:
+            self._require_no_other_experts(used)
         if self._has_another_head:
             raise MoequantError(
                 f"{self.checkpoint.name} ties its head to its embedding, but stores a head that differs, and engines "
                 "disagree on which to use; set tie_word_embeddings to false in its config, or remove lm_head.weight"
             )
         return used
+
+    def _require_no_other_experts(self, used: set[str]) -> None:
+        """They would be carried into an output, where engines would take them for part of the model."""
+        expert = re.compile(rf"{re.escape(self.prefix)}layers\.(\d+)\..*\bexperts\..*(\.weight|_proj)")
+        for name in sorted(self.checkpoint.tensors.entries.keys() - used):
+            if (found := expert.fullmatch(name)) and int(found[1]) < len(self.architecture.layers):
+                raise MoequantError(
+                    f"{self.checkpoint.name} holds {name}, beside the {self.architecture.num_experts} experts a layer "
+                    "that its config gives; remove the spare tensors, or correct the config"
+                )
 
     @cached_property
     def _has_another_head(self) -> bool:

@@ -191,8 +191,9 @@ def test_a_compressed_file_is_called_what_it_is(tmp_path, module, kind):
     [
         {"tool_use": "{{ tools[0].name }}", "chat": "{% for m in messages %}[{{ m.content }}]{% endfor %}"},
         "{% for m in messages %}[{% for p in m.content if p.type == 'text' %}{{ p.text }}{% endfor %}]{% endfor %}",
+        "{% for m in messages if m['from'] in ('human', 'gpt') %}[{{ m['value'] }}]{% endfor %}",
     ],
-    ids=["several and no default", "content in parts"],
+    ids=["several and no default", "content in parts", "ShareGPT's keys"],
 )
 def test_odd_templates_print_the_conversation(source, tmp_path, template):
     reader = reader_for(source())
@@ -201,7 +202,9 @@ def test_odd_templates_print_the_conversation(source, tmp_path, template):
     assert reader.tokenizer.decode(reader.read(write(tmp_path, "a.jsonl", row), 1, 11).ids[0]) == "[Why?][So.]"
 
 
-@pytest.mark.parametrize("template", ["{{ raise_exception('No system turn') }}", "{{ 1 // 0 }}", "{# nothing #}"])
+@pytest.mark.parametrize(
+    "template", ["{{ raise_exception('No system turn') }}", "{{ 1 // 0 }}", "{# nothing #}", "{{ messages[0].role }}"]
+)
 def test_a_template_that_fails_spoils_only_the_users_own_conversations(source, tmp_path, template):
     reader, plain = reader_for(source()), reader_for(source())
     reader.tokenizer.chat_template, plain.tokenizer.chat_template = template, None

@@ -106,6 +106,14 @@ def test_codes_that_were_only_cast_still_take_their_scale_and_decoded_weights_do
         read(BLOCKS, decoded, _scale_inv=stored)
 
 
+def test_fp8_without_scales_is_a_plain_cast_only_if_nothing_suggests_any(read):
+    weight = (codes(64, 64).float() / 1000).to(E4M3)
+    assert torch.equal(read(None, weight), weight.bfloat16())
+    for config, stored in ((BLOCKS, weight), (None, codes(64, 64))):
+        with pytest.raises(MoequantError, match="lacks its scale"):
+            read(config, stored)
+
+
 @pytest.mark.parametrize(
     ("others", "message"),
     [

@@ -55,9 +55,8 @@ class Job:
         shape = f"{counted(len(architecture.moe_layers), 'layer')} of {architecture.num_experts} experts"
         lines = [f"{shape}; {self.recipe_name}{tokens}, on {place}."]
         if plan.dropped:
-            reason = " Nothing less fits --target-size." if plan.budget and not plan.budget.fixed_pruning else ""
             total = architecture.num_experts + plan.dropped
-            lines.append(f"  Pruning: {plan.dropped} of each layer's {total} experts are dropped.{reason}")
+            lines.append(f"  Pruning: {plan.dropped} of each layer's {total} experts are dropped.")
         return "\n".join([*lines, *(f"  {part}: {scheme}" for part, scheme in describe_schemes(self._schemes()))])
 
     def _schemes(self) -> dict[str, Any]:

@@ -30,7 +30,6 @@ class Budget:
     size: int  # bytes of the whole output folder
     mixed_experts: bool = False  # their scheme may differ by layer
     dense_bits: int | None = None  # if the user has fixed them
-    fixed_pruning: bool = False  # the user has said how much to prune, which may be nothing
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def make_budget(size: str | int | None, mixed_experts: bool, recipe: Recipe, den
             raise MoequantError("--mixed-experts widens the choices of --target-size; give that too")
         return None
     fixed = recipe.dense_bits if dense_bits or recipe.dense_bits < 16 else None
-    return Budget(parse_size(size, "--target-size"), mixed_experts, fixed, recipe.stages.prune is not None)
+    return Budget(parse_size(size, "--target-size"), mixed_experts, fixed)
 
 
 def make_plan(

@@ -74,7 +74,7 @@ class StoredModel:
 
     def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
         """Every tensor of one decoder layer, by its name within the layer. Plain experts are read onto `device`."""
-        weights = {}
+        weights: dict[str, Weight] = {}
         for name, expected in self.architecture.layers[index].state_dict().items():
             names = self._layer_names(index, name)
             if not expected.numel() and not self.checkpoint.parts(names[0]):  # of a shared expert with no width

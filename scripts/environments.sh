@@ -11,6 +11,21 @@ find_python() {
   return 1
 }
 
+# Print the interpreter that PYTHON names, or else Python 3.14, on which vLLM runs too, or else a later one.
+choose_python() {
+  if [[ ! ${PYTHON:-} ]] && { find_python "$(< "$root/.python-version")" || find_python 3.15; }; then
+    return
+  fi
+  local command
+  command=$(type -P "${PYTHON:-python3}") || { echo "${PYTHON:-python3} was not found" >&2; return 1; }
+  [[ $command == /* ]] || command=$PWD/$command
+  # Away from the clone, where a pyenv shim would insist on the release in .python-version.
+  cd / && "$command" -c 'import sys
+if sys.version_info < (3, 14):
+    sys.exit("moequant needs Python 3.14 or later, and %s is %s" % (sys.executable, sys.version.split()[0]))
+print(sys.executable)'
+}
+
 # is_current VENV FILE...: whether `mark_current` last saw these files as they are now.
 is_current() { cat "${@:2}" | cmp -s - "$1/installed-from"; }
 mark_current() { cat "${@:2}" > "$1/installed-from"; }

@@ -12,4 +12,5 @@ if ! is_current "$venv" "$root/pyproject.toml"; then
   install_into "$venv" --editable "$root[dev]"
   mark_current "$venv" "$root/pyproject.toml"
 fi
+unset PYTHONDONTWRITEBYTECODE  # uv leaves compiling to the first import, and every later process would repeat it
 PATH=$venv/bin:$PATH exec "$@"

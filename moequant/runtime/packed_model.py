@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moequant.errors import MoequantError
 from moequant.runtime.cpu_generation import generating
+from moequant.runtime.graph.generation import GraphedGeneration
 
 
 class PackedModel:
@@ -37,7 +38,7 @@ class PackedModel:
         raise MoequantError("packed weights cannot be replaced in place; use moequant.load(path)")
 
 
-class PackedLanguageModel(PackedModel):
+class PackedLanguageModel(PackedModel, GraphedGeneration):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         with generating(self) if self.device.type == "cpu" else contextlib.nullcontext():
             return super().generate(*args, **kwargs)  # type: ignore[misc]

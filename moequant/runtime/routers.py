@@ -40,6 +40,10 @@ class KernelRouter(Fp32Router):
     is_plain: bool  # Mixtral's rule
     weight: Tensor
 
+    @property
+    def correction_bias(self) -> Tensor | None:
+        return self._buffers.get(_BIAS)
+
     def _route(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits [T, E], weights [T, k] and ids [T, k], from hidden [..., H]."""
         logits, routing = linear(hidden.flatten(0, -2), self.weight), self.routing
@@ -47,7 +51,7 @@ class KernelRouter(Fp32Router):
             # Renormalized, a softmax over all experts is one over the chosen, which takes half the operators.
             best, ids = logits.sort(dim=1, descending=True, stable=True)
             return logits, best[:, : routing.top_k].softmax(1), ids[:, : routing.top_k]
-        ids, weights = select_experts(logits, routing, self._buffers.get(_BIAS))
+        ids, weights = select_experts(logits, routing, self.correction_bias)
         return logits, weights, ids
 
 
@@ -68,7 +72,7 @@ def guess_experts(router: nn.Module, hidden: Tensor, top_k: int) -> list[int]:
         return []
     logits = linear(hidden.float(), weight)
     if isinstance(router, KernelRouter) and not router.is_plain:
-        ids, _ = select_experts(logits, router.routing, router._buffers.get(_BIAS))
+        ids, _ = select_experts(logits, router.routing, router.correction_bias)
     else:
         ids = logits.topk(top_k).indices
     return list(dict.fromkeys(ids.T.flatten().tolist()))

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moequant.kernels.gpu.launching import wait_for_inputs
+from moequant.kernels.gpu.norm import exact_options
 from moequant.kernels.routing import Routing
 
 
@@ -14,13 +16,13 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple
     groups, kept = (routing.groups, routing.groups_kept) if routing.drops_groups else (1, 1)
     ids = logits.new_empty(tokens, routing.top_k, dtype=torch.int64)
     weights = torch.empty_like(ids, dtype=torch.float32)
-    padded = map(triton.next_power_of_2, (routing.top_k, groups, experts // groups))
+    padded = map(triton.next_power_of_2, (groups, experts // groups))
     with torch.cuda.device_of(logits):
         _route[(tokens,)](
             logits.contiguous(), None if bias is None else bias.contiguous(), ids, weights, float(routing.scale),
             routing.top_k, routing.scoring == "sigmoid", routing.renormalize,
             groups, kept, routing.group_score == "top2", experts // groups,
-            *padded, num_warps=1, enable_fp_fusion=False,
+            *padded, num_warps=1, **exact_options(logits.device),
         )  # fmt: skip
     return ids, weights
 
@@ -30,11 +32,12 @@ def _route(  # type: ignore[no-untyped-def]
     logits, bias, ids, weights, scale,
     TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, KEPT: tl.constexpr, TOP2: tl.constexpr, MEMBERS: tl.constexpr,
-    PADDED_TOP_K: tl.constexpr, PADDED_GROUPS: tl.constexpr, PADDED_MEMBERS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr, PADDED_MEMBERS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     group, member = tl.arange(0, PADDED_GROUPS)[:, None], tl.arange(0, PADDED_MEMBERS)[None, :]
     expert, eligible = group * MEMBERS + member, (group < GROUPS) & (member < MEMBERS)
+    wait_for_inputs(OVERLAP)
     x = tl.load(logits + token * (GROUPS * MEMBERS) + expert, eligible, 0.0).to(tl.float32)
     x = tl.where(eligible, x, -float("inf"))
     if SIGMOID:
@@ -55,20 +58,20 @@ def _route(  # type: ignore[no-untyped-def]
             dropped &= group != best_group
         eligible &= ~dropped
 
-    slot = tl.arange(0, PADDED_TOP_K)
-    top_ids, top_weights = tl.zeros([PADDED_TOP_K], tl.int32), tl.zeros([PADDED_TOP_K], tl.float32)
     SIZE: tl.constexpr = PADDED_GROUPS * PADDED_MEMBERS
-    merit, scores = merit.reshape(SIZE), scores.reshape(SIZE)
-    expert, eligible = expert.reshape(SIZE), eligible.reshape(SIZE)
+    # Integers in the order of the merits: a warp finds the largest in one instruction, where floats take five turns.
+    bits = tl.where(merit == merit, tl.where(merit == 0, 0.0, merit), float("inf")).to(tl.int32, bitcast=True)
+    LOWEST: tl.constexpr = -(2**31) + 1
+    keys = tl.where(eligible, bits ^ (bits >> 31 & 0x7FFFFFFF), LOWEST).reshape(SIZE)
+    expert, scores, ranks = expert.reshape(SIZE), scores.reshape(SIZE), tl.full([SIZE], TOP_K, tl.int32)
     for rank in range(TOP_K):
-        _value, winner = _best(merit, expert, eligible, 0)
-        top_ids = tl.where(slot == rank, winner, top_ids)
-        top_weights = tl.where(slot == rank, tl.sum(tl.where(eligible & (expert == winner), scores, 0.0)), top_weights)
-        eligible &= expert != winner
+        is_best = keys == tl.max(keys)
+        wins = is_best & (expert == tl.min(tl.where(is_best, expert, 2**30)))
+        ranks, keys = tl.where(wins, rank, ranks), tl.where(wins, LOWEST, keys)
     if RENORMALIZE:
-        top_weights /= tl.sum(top_weights) + 1e-20
-    tl.store(ids + token * TOP_K + slot, top_ids, slot < TOP_K)
-    tl.store(weights + token * TOP_K + slot, top_weights * scale, slot < TOP_K)
+        scores /= tl.sum(tl.where(ranks < TOP_K, scores, 0.0)) + 1e-20
+    tl.store(ids + token * TOP_K + ranks, expert, ranks < TOP_K)
+    tl.store(weights + token * TOP_K + ranks, scores * scale, ranks < TOP_K)
 
 
 @triton.jit

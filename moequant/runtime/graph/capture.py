@@ -1,0 +1,96 @@
+"""Recording a function's kernels as a CUDA graph, and telling beforehand whether that would be faithful."""
+
+import contextlib
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Recorder:
+    """Its graphs share their working memory, so a result holds only until the next replay."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    def record(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """`run` takes its inputs from tensors that stay in place, and must do no harm by being called twice."""
+        graph = torch.cuda.CUDAGraph()
+        run()  # compiles and checks kernels, which cannot be recorded
+        self._stream.wait_stream(torch.cuda.current_stream())
+        try:
+            # `torch.cuda.graph` would also empty the allocator's cache, at a cost to every later request.
+            with torch.cuda.stream(self._stream), _no_collection():
+                torch.cuda.current_blas_handle()  # its workspace for this stream must outlive the graph
+                with _spare_generator(self._stream.device):
+                    graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    result = run()
+                finally:
+                    graph.capture_end()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            reason = str(error.__context__ or error).strip().split("\n")[0]
+            warnings.warn(f"A step cannot be a CUDA graph ({reason}); its kernels launch one by one.", stacklevel=2)
+            self._pool = torch.cuda.graph_pool_handle()
+            return run
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+@contextlib.contextmanager
+def _spare_generator(device: torch.device) -> Iterator[None]:
+    """A recording claims the default generator, which then refuses other threads, and for good if it fails."""
+    generator = torch.cuda.default_generators[device.index]
+    own = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(own)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an old graph or pinned memory would break the recording."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def involves_host(run: Callable[[], Tensor]) -> bool:
+    """Whether `run` reads a tensor's values in Python or copies between devices. A graph can repeat neither."""
+    run()  # a kernel's first use is checked, on the host
+    with _Watch() as watch:
+        run()
+    return watch.saw_host
+
+
+class _Watch(TorchDispatchMode):
+    saw_host = False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **kwargs or {})
+        if operator in (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default):  # only a mask is counted
+            self.saw_host |= any(index is not None and index.dtype == torch.bool for index in args[1])
+        elif operator in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default):
+            self.saw_host |= len({each.device for each in tree_leaves((args, result)) if isinstance(each, Tensor)}) > 1
+        else:
+            self.saw_host |= not _READING_TAGS.isdisjoint(operator.tags)
+        return result

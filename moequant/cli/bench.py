@@ -6,7 +6,7 @@ from moequant.cli.options import Device, ExpertCacheSize, HtmlFile, JsonFile, Mo
 from moequant.cli.terminal import TerminalProgress, out, print_table, require_writable, write_json
 from moequant.errors import MoequantError
 from moequant.options import flag
-from moequant.report.latency import CACHE_COLUMNS, bench_page, cache_rows
+from moequant.report.latency import CACHE_COLUMNS, bench_page, cache_rows, comparisons, speedup_span
 from moequant.sizes import format_size
 
 
@@ -91,11 +91,11 @@ def _print_models(result: dict[str, Any]) -> None:
     if rows := list(cache_rows(models)):
         out.print()
         print_table(CACHE_COLUMNS, rows)
-    for model in models[1:]:
-        out.print(f"\n{model['name']} beside {models[0]['name']}:")
+    for model, baseline, suffix in comparisons(models):
+        out.print(f"\n{model['name']} beside {baseline}:")
         for phase, title in (("first_token", "First token"), ("token", "Each token ")):
-            losses = [f"batch {size} with prompt {length}" for size, length in model["not_faster"][phase]]
-            out.print(f"  {title}  {_verdict(losses)}")
+            losses = [f"batch {size} with prompt {length}" for size, length in model[f"not_faster{suffix}"][phase]]
+            out.print(f"  {title}  {speedup_span(model, phase, suffix)} times as fast; {_verdict(losses)}")
 
 
 def _case_row(name: str, case: dict[str, Any]) -> list[str]:

@@ -6,6 +6,7 @@ The models take turns at each case of each round, so that a change in the machin
 import contextlib
 import itertools
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from moequant.calibration.windows import BUNDLED, WindowReader
 from moequant.checkpoint.reader import Checkpoint
 from moequant.devices import choose_device, free_memory
 from moequant.errors import MoequantError
-from moequant.evaluation.latency_engines import ENGINES, Prompts, Setup, open_session
+from moequant.evaluation.latency_engines import ENGINES, Prompts, RemoteSession, Setup, open_session
 from moequant.evaluation.latency_machine import describe_machine
 from moequant.evaluation.vllm_args import missing_vllm, parse_vllm_args
 from moequant.models.stored import StoredModel
@@ -50,7 +51,10 @@ def bench(
     trust_remote_code: bool = False,
     progress: Progress = SILENT,
 ) -> dict[str, Any]:
-    """Time each model. The first is the baseline. Each quantized one gets an `expert_cache` of its own."""
+    """Time each model. The first is the baseline. Each quantized one gets an `expert_cache` of its own.
+
+    On a GPU an unquantized model is timed again with the CUDA graphs that ours have. Those results come last.
+    """
     target, vllm_args = choose_device(device), parse_vllm_args(vllm_args)
     cache_bytes = None if expert_cache is None else parse_size(expert_cache, "--expert-cache")
     if cache_bytes and backend == "vllm":
@@ -76,8 +80,12 @@ def bench(
         for group in ([setups] if interleaved else [[setup] for setup in setups])
         for result in _measure(group, prompts, new_tokens, rounds, progress)
     ]
+    results.sort(key=lambda result: "graph_of" in result)
+    graphed = next((result for result in results if result.get("graph_of") == results[0]["name"]), None)
     for result in results[1:]:
         compare(result, results[0])
+        if graphed and "graph_of" not in result:
+            compare(result, graphed, "_over_graph")
     settings = {"backend": backend, "vllm_args": vllm_args, "new_tokens": new_tokens, "rounds": rounds}
     return machine | settings | {"interleaved": interleaved, "models": results}
 
@@ -93,13 +101,15 @@ def summarize(case: Case, runs: Sequence[Sequence[float]]) -> dict[str, Any]:
     }
 
 
-def compare(result: dict[str, Any], baseline: dict[str, Any]) -> None:
+def compare(result: dict[str, Any], baseline: dict[str, Any], suffix: str = "") -> None:
     """Add to a model's result its speedups, and the cases in which it does not win."""
     for case, base in zip(result["cases"], baseline["cases"], strict=True):
-        case["first_token_speedup"] = base["first_token_ms"] / case["first_token_ms"]
-        case["token_speedup"] = base["token_ms"]["p50"] / case["token_ms"]["p50"]
-    result["not_faster"] = {
-        phase: [[case[key] for key in Case._fields] for case in result["cases"] if case[f"{phase}_speedup"] <= 1]
+        case[f"first_token_speedup{suffix}"] = base["first_token_ms"] / case["first_token_ms"]
+        case[f"token_speedup{suffix}"] = base["token_ms"]["p50"] / case["token_ms"]["p50"]
+    result[f"not_faster{suffix}"] = {
+        phase: [
+            [case[key] for key in Case._fields] for case in result["cases"] if case[f"{phase}_speedup{suffix}"] <= 1
+        ]
         for phase in ("first_token", "token")
     }
 
@@ -107,26 +117,36 @@ def compare(result: dict[str, Any], baseline: dict[str, Any]) -> None:
 def _measure(
     setups: Sequence[Setup], prompts: Mapping[Case, Prompts], new_tokens: int, rounds: int, progress: Progress
 ) -> list[dict[str, Any]]:
-    runs: list[dict[Case, list[list[float]]]] = [{case: [] for case in prompts} for _ in setups]
-    caches: list[dict[Case, list[CacheStats]]] = [{case: [] for case in prompts} for _ in setups]
-    with contextlib.ExitStack() as stack:
-        sessions = [stack.enter_context(open_session(setup)) for setup in setups]
-        for session in progress.track(sessions, "Loading and warming up"):
-            for batch in prompts.values():  # kernels are compiled for each new shape
-                session.token_times(batch, _WARM_UP_TOKENS)
-        turns = list(zip(sessions, runs, caches, strict=True))
+    # A GPU prepares kernels or graphs for each length. A larger request drops the graphs of those before it.
+    warm_ups = 2 * [new_tokens] if setups[0].device.type == "cuda" else [_WARM_UP_TOKENS]
+
+    def timed(sessions: Mapping[int, RemoteSession]) -> list[dict[str, Any]]:
+        runs: dict[tuple[int, Case], list[list[float]]] = defaultdict(list)
+        caches: dict[tuple[int, Case], list[CacheStats]] = defaultdict(list)
+        for session in progress.track(list(sessions.values()), "Loading and warming up"):
+            for tokens, batch in itertools.product(warm_ups, prompts.values()):
+                session.token_times(batch, tokens)
         for number, case in progress.track(list(itertools.product(range(rounds), prompts)), "Timing"):
-            for session, times, stats in turns[:: -1 if number % 2 else 1]:
-                times[case].append(session.token_times(prompts[case], new_tokens))
-                stats[case] += filter(None, [session.cache_stats()])
+            for index, session in list(sessions.items())[:: -1 if number % 2 else 1]:
+                runs[index, case].append(session.token_times(prompts[case], new_tokens))
+                caches[index, case] += filter(None, [session.cache_stats()])
         return [
             {
-                "name": setup.model,
+                "name": setups[index].model,
                 **session.summary(),
-                "cases": [summarize(case, times[case]) | _cache_figures(stats[case]) for case in prompts],
+                "cases": [summarize(case, runs[index, case]) | _cache_figures(caches[index, case]) for case in prompts],
             }
-            for setup, (session, times, stats) in zip(setups, turns, strict=True)
+            for index, session in sessions.items()
         ]
+
+    with contextlib.ExitStack() as stack:
+        sessions = {index: stack.enter_context(open_session(setup)) for index, setup in enumerate(setups)}
+        results = timed(sessions)
+        if graphed := {index: session for index, session in sessions.items() if session.add_graphs()}:
+            results += [
+                each | {"name": f"{each['name']} + CUDA graph", "graph_of": each["name"]} for each in timed(graphed)
+            ]
+        return results
 
 
 def _cache_figures(requests: Sequence[CacheStats]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from moequant.checkpoint.reader import Checkpoint
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.runtime.expert_cache.stats import CacheStats
+from moequant.runtime.graph.generation import GraphedGeneration, add_graphs, has_graphs, uses_graphs
 from moequant.runtime.loader import kernels_used, load
 
 Prompts = list[list[int]]
@@ -47,18 +48,33 @@ class TransformersEngine:
 
         if checkpoint.is_quantized:
             self._model = load(setup.model, setup.device, expert_cache=setup.expert_cache)
-            self.kernel = "moequant " + "+".join(kernels_used(self._model))
+            self._kernel = "moequant " + "+".join(kernels_used(self._model))
         else:
-            stock, report = AutoModelForCausalLM.from_pretrained(
-                checkpoint.folder, dtype=checkpoint.dtype, use_safetensors=True, output_loading_info=True
+            self._model, report = AutoModelForCausalLM.from_pretrained(
+                checkpoint.folder,
+                dtype=checkpoint.dtype,
+                device_map=setup.device if setup.device.type == "cuda" else None,
+                use_safetensors=True,
+                output_loading_info=True,
             )
             if report["missing_keys"]:
                 raise MoequantError(f"{setup.model} lacks the tensor {min(report['missing_keys'])}")
-            self._model = stock.to(setup.device)
-            self.kernel = "transformers " + str(stock.config.get_text_config()._experts_implementation)
+            self._model.to(setup.device)
+            self._kernel = "transformers " + str(self._model.config.get_text_config()._experts_implementation)
         self._model.generation_config = GenerationConfig()
         self.expert_cache = getattr(self._model, "expert_cache", None)
         self.weight_bytes: int | None = self._model.get_memory_footprint()
+
+    @property
+    def kernel(self) -> str:
+        return self._kernel + " + CUDA graph" * uses_graphs(self._model)
+
+    def add_graphs(self) -> bool:
+        if isinstance(self._model, GraphedGeneration) or not has_graphs(self._model.device):
+            return False
+        add_graphs(self._model)
+        self.token_times([[0]], 2)
+        return uses_graphs(self._model)
 
     def token_times(self, prompts: Prompts, new_tokens: int) -> list[float]:
         """Seconds from the request until every row has its first token, its second, and so on."""
@@ -107,8 +123,9 @@ class VllmEngine:
 
         sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
         lengths, clock = {str(row): 0 for row in range(len(prompts))}, _Clock()
-        for name, prompt in zip(lengths, prompts, strict=True):
-            self._engine.add_request(name, {"prompt_token_ids": prompt}, sampling)
+        rendered = self._engine.renderer.render_cmpl([{"prompt_token_ids": prompt} for prompt in prompts])
+        for name, prompt in zip(lengths, rendered, strict=True):
+            self._engine.add_request(name, prompt, sampling)
         while self._engine.has_unfinished_requests():
             lengths |= {each.request_id: len(each.outputs[0].token_ids) for each in self._engine.step()}
             while len(clock.times) < min(lengths.values()):
@@ -139,6 +156,13 @@ class Session:
         Architecture(checkpoint.config, checkpoint.name)  # imports the model's code, which is not the model's memory
         self._idle_bytes = psutil.Process().memory_info().rss
         self._engine = ENGINES[setup.backend](checkpoint, setup)
+
+    def add_graphs(self) -> bool:
+        """From now on a stock model runs with our CUDA graphs. False if it is no such model, or cannot."""
+        added = isinstance(self._engine, TransformersEngine) and self._engine.add_graphs()
+        if added and self._setup.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._setup.device)
+        return added
 
     def token_times(self, prompts: Prompts, new_tokens: int) -> list[float]:
         if self._engine.expert_cache:
@@ -181,6 +205,9 @@ class RemoteSession:
     def token_times(self, prompts: Prompts, new_tokens: int) -> list[float]:
         times: list[float] = self._ask("token_times", prompts, new_tokens)
         return times
+
+    def add_graphs(self) -> bool:
+        return bool(self._ask("add_graphs"))
 
     def cache_stats(self) -> CacheStats | None:
         stats: CacheStats | None = self._ask("cache_stats")

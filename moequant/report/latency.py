@@ -9,13 +9,15 @@ from moequant.sizes import counted, format_size
 
 Case = dict[str, Any]
 _PHASES = (("token", "for each token"), ("first_token", "to the first token"))
+_BASELINES = {"": "", "_over_graph": " + CUDA graph"}  # by the suffix of their keys
 CACHE_COLUMNS = ("Expert cache of", "Batch", "Prompt", "Size", "Hits", "Late", "Moved a request", "Token ms P95")
 
 
 def bench_page(result: dict[str, Any]) -> Page:
     if "models" not in result:
         return _kernel_page(result)
-    baseline, *others = models = result["models"]
+    models = result["models"]
+    baseline, *others = (model for model in models if "graph_of" not in model)
     summary = Table(["", *(model["name"] for model in models)], list(speed_rows(models)))
     sections = [
         Section("Summary", [summary]),
@@ -65,15 +67,31 @@ def cache_rows(models: Sequence[dict[str, Any]]) -> Iterator[list[str]]:
                 ]
 
 
+def comparisons(models: Sequence[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], str, str]]:
+    """Each candidate with the name of a baseline, and the suffix of the keys that compare the two."""
+    for model in models[1:]:
+        for suffix, addition in _BASELINES.items():
+            if f"not_faster{suffix}" in model and "graph_of" not in model:
+                yield model, models[0]["name"] + addition, suffix
+
+
 def speed_remark(model: dict[str, Any]) -> Remark:
-    """Of a model that was timed beside a baseline."""
-    speeds = " and ".join(f"{_span(model, phase)} times as fast {words}" for phase, words in _PHASES)
-    losses = [
-        f"Not faster {words} at {', '.join(f'batch {size} with prompt {length:,}' for size, length in cases)}."
-        for phase, words in _PHASES
-        if (cases := model["not_faster"][phase])
-    ]
-    return Remark(f"{model['name']} is {speeds}.", " ".join(losses), "warning" if losses else "plain")
+    """Of a model that was timed beside a baseline, and perhaps beside that baseline with a CUDA graph."""
+
+    def speeds(suffix: str) -> str:
+        return " and ".join(f"{speedup_span(model, phase, suffix)} times as fast {words}" for phase, words in _PHASES)
+
+    def losses(suffix: str) -> list[str]:
+        return [
+            f"Not faster {words} at {', '.join(f'batch {size} with prompt {length:,}' for size, length in cases)}."
+            for phase, words in _PHASES
+            if (cases := model[f"not_faster{suffix}"][phase])
+        ]
+
+    details = losses("")
+    if "not_faster_over_graph" in model:
+        details += [f"Beside the baseline with a CUDA graph it is {speeds('_over_graph')}.", *losses("_over_graph")]
+    return Remark(f"{model['name']} is {speeds('')}.", " ".join(details), "warning" if losses("") else "plain")
 
 
 def latency_figures(result: dict[str, Any]) -> Iterator[Block]:
@@ -129,8 +147,8 @@ def _shape(case: Case) -> str:
     return f"batch {case['batch_size']} with a prompt of {case['prompt_length']:,}"
 
 
-def _span(model: dict[str, Any], phase: str) -> str:
-    speedups = [case[f"{phase}_speedup"] for case in model["cases"]]
+def speedup_span(model: dict[str, Any], phase: str, suffix: str) -> str:
+    speedups = [case[f"{phase}_speedup{suffix}"] for case in model["cases"]]
     return " to ".join(dict.fromkeys(f"{end:.2f}" for end in (min(speedups), max(speedups))))
 
 

@@ -15,6 +15,8 @@ from moequant.evaluation import kernel_timing, latency, latency_engines
 from moequant.evaluation.latency import Case
 from moequant.evaluation.latency_engines import Session, Setup
 from moequant.evaluation.vllm_args import parse_vllm_args
+from moequant.runtime.graph import capture
+from tests.runtime.graphs import watch_graphs
 from tests.tiny import edit_config, edit_tensors, tiny_config
 
 SMALL = ("--batch-sizes", "1,2", "--prompt-lengths", "8", "--new-tokens", "4", "--rounds", "2")
@@ -52,6 +54,25 @@ def test_the_command_times_both_models_in_processes_of_their_own(run_cli, source
     assert stock["kernel"].startswith("transformers ") and ours["kernel"] == "moequant cpu"
     assert ours["weight_bytes"] < 0.6 * stock["weight_bytes"]
     assert f"{ours['cases'][1]['token_speedup']:.2f}x" in ended.stdout
+
+
+def test_where_there_are_graphs_the_baseline_is_timed_with_them_too(
+    events, monkeypatch, run_cli, source, quantized, tmp_path
+):
+    watch_graphs(monkeypatch, torch.device("cpu"))
+    monkeypatch.setattr(latency_engines, "has_graphs", lambda _: True)
+    monkeypatch.setattr(capture, "involves_host", lambda _: False)  # as the CPU's grouped matmul does
+    files = "--json", tmp_path / "bench.json", "--html", tmp_path / "bench.html"
+    ended = run_cli("bench", source(), quantized(), *SMALL, "--device", "cpu", *files)
+    assert ended.returncode == 0, ended.stderr
+    stock, ours, graphed = json.loads((tmp_path / "bench.json").read_text())["models"]
+    assert (graphed["name"], graphed["graph_of"]) == (f"{source()} + CUDA graph", str(source()))
+    assert graphed["kernel"] == stock["kernel"] + " + CUDA graph"
+    for case, plain, with_graph in zip(ours["cases"], stock["cases"], graphed["cases"], strict=True):
+        assert case["token_speedup"] == plain["token_ms"]["p50"] / case["token_ms"]["p50"]
+        assert case["token_speedup_over_graph"] == with_graph["token_ms"]["p50"] / case["token_ms"]["p50"]
+    assert f"beside {source()} + CUDA graph:" in " ".join(ended.stdout.split())
+    assert "Beside the baseline with a CUDA graph" in (tmp_path / "bench.html").read_text()
 
 
 def test_an_expert_cache_is_reported_for_the_quantized_model(events, run_cli, source, quantized, tmp_path):

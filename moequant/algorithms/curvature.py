@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _RETRIES = 6
+_LARGEST_BATCHED = 2048
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def factor(hessian: Tensor, order: Tensor, damping: Tensor | float = 0.0) -> Fac
     diagonal = reverse.diagonal(dim1=1, dim2=2)
     diagonal += (damping * diagonal.mean(1))[:, None]
     diagonal[diagonal.amax(1) == 0] = 1  # nothing was seen, so every channel counts the same
-    lower, failures = torch.linalg.cholesky_ex(reverse.mT)  # symmetric, and LAPACK reads columns
+    lower, failures = _cholesky(reverse.mT)  # symmetric, and LAPACK reads columns
     extra = torch.zeros(len(hessian), device=hessian.device)
     for attempt in range(_RETRIES + 1):
         # A pivot that is lost in the rounding of its channel's energy may come out positive, but it is noise.
@@ -70,6 +71,14 @@ def factor(hessian: Tensor, order: Tensor, damping: Tensor | float = 0.0) -> Fac
         damped = reverse[failed]
         energy = damped.diagonal(dim1=1, dim2=2)
         energy += extra[failed, None] * (energy + energy.median(1, keepdim=True).values) + 1e-30
-        lower[failed], failures[failed] = torch.linalg.cholesky_ex(damped)
+        lower[failed], failures[failed] = _cholesky(damped)
     roots = lower.diagonal(dim1=1, dim2=2).clone()
     return Factor(order, lower.div_(roots[:, None, :]).flip(1, 2), roots.square().flip(1), extra)
+
+
+def _cholesky(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """cuSOLVER's batched routine is made for small matrices. A large one fills a GPU by itself."""
+    if matrices.is_cpu or matrices.shape[1] <= _LARGEST_BATCHED:
+        return tuple(torch.linalg.cholesky_ex(matrices))
+    lower, failures = zip(*map(torch.linalg.cholesky_ex, matrices), strict=True)
+    return torch.stack([each.mT for each in lower]).mT, torch.stack(failures)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ def search_scales(weight: Tensor, importance: Tensor | None, grid: Grid, reaches
     scale. A reach of 1 puts the peak on the last level, and a greater one clips it to make the steps finer.
     """
     groups = weight.unflatten(-1, (-1, grid.group_size))  # [E, N, G, g]
-    levels = torch.tensor(reaches, device=weight.device).view(-1, 1, 1, 1) * grid.low
+    levels = _levels(tuple(reaches), grid.low, weight.device)
     candidates = grid.storable(signed_peaks(groups) / levels)  # [C, E, N, G]
     roots = None if importance is None else importance.sqrt().unflatten(-1, (1, -1, grid.group_size))
     if is_trusted("scale search", _kernel_agrees, weight.device, grid, roots is not None):
@@ -79,6 +80,12 @@ def round_to_nearest(weight: Tensor, scales: Tensor, grid: Grid) -> Tensor:
 def expand(codes: Tensor, scales: Tensor) -> Tensor:
     """The weight that codes [E, N, K] and scales [E, N, K / g] stand for."""
     return (codes.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2)
+
+
+@cache
+def _levels(reaches: tuple[float, ...], low: int, device: torch.device) -> Tensor:
+    """[C, 1, 1, 1]. Kept, since an upload waits for all that a GPU has been given."""
+    return torch.tensor(reaches, device=device).view(-1, 1, 1, 1) * low
 
 
 def _rounding_errors(groups: Tensor, candidates: Tensor, roots: Tensor | None, grid: Grid) -> Tensor:

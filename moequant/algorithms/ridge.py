@@ -8,7 +8,7 @@ _GAIN_TOKENS = 64  # with this many, half of the fitted gain is believed
 _GAIN_LIMIT = 0.5
 
 
-def ridge_change(weight: Tensor, hessian: Tensor, cross: Tensor, tokens: float, shrinkage: float) -> Tensor:
+def ridge_change(weight: Tensor, hessian: Tensor, cross: Tensor, tokens: Tensor | float, shrinkage: float) -> Tensor:
     """What to add to weight [N, K] so that its outputs on inputs x grow by about r.
 
     hessian [K, K] is the mean of x xᵀ over the tokens, and cross [N, K] that of r xᵀ. A gain on the whole matrix is
@@ -19,5 +19,7 @@ def ridge_change(weight: Tensor, hessian: Tensor, cross: Tensor, tokens: float, 
     gain = (weight * cross).sum() / (weight * along).sum().clamp(min=1e-30)
     gain = (gain * tokens / (tokens + _GAIN_TOKENS)).clamp(-_GAIN_LIMIT, _GAIN_LIMIT)
     energy = hessian.diagonal()
-    damping = (_LEAST_DAMPING + shrinkage * len(hessian) / tokens) * (energy + energy.mean()) / 2 + 1e-30
-    return gain * weight + torch.linalg.solve(hessian + damping.diag(), cross - gain * along, left=False)
+    share = shrinkage * len(hessian) / torch.as_tensor(tokens, dtype=torch.float64)
+    damping = (_LEAST_DAMPING + share) * (energy + energy.mean()) / 2 + 1e-30
+    # The damping leaves nothing singular, and `solve` would wait for a GPU to say so.
+    return gain * weight + torch.linalg.solve_ex(hessian + damping.diag(), cross - gain * along, left=False).result

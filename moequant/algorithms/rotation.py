@@ -29,17 +29,24 @@ class Rotation:
             self._factors.append(_cosines(size))
         if order is not None:
             del self._factors[1:]
+        self._copies: dict[torch.device, tuple[Tensor | None, Tensor, list[Tensor]]] = {}
 
     def __call__(self, rows: Tensor) -> Tensor:
         """rows [..., size] in fp32, times the rotation."""
-        ordered = rows if self._order is None else rows.index_select(-1, self._order.to(rows.device))
-        result, outer = ordered * self._signs.to(rows.device), 1
-        for factor in self._factors:  # each mixes one digit of the channel's index, the lowest first
-            factor = factor.to(rows.device)
+        order, signs, factors = self._constants(rows.device)
+        result, outer = (rows if order is None else rows.index_select(-1, order)) * signs, 1
+        for factor in factors:  # each mixes one digit of the channel's index, the lowest first
             digits = result.reshape(-1, len(factor), outer)
             result = digits[..., 0] @ factor if outer == 1 else factor.T @ digits
             outer *= len(factor)
         return result.reshape(rows.shape)
+
+    def _constants(self, device: torch.device) -> tuple[Tensor | None, Tensor, list[Tensor]]:
+        """Kept on each device, since an upload waits for all that a GPU has been given."""
+        if device not in self._copies:
+            order = None if self._order is None else self._order.to(device)
+            self._copies[device] = order, self._signs.to(device), [factor.to(device) for factor in self._factors]
+        return self._copies[device]
 
 
 def _hadamard(size: int) -> Tensor:

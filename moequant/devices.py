@@ -61,6 +61,11 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return copy
 
 
+def download(tensor: Tensor) -> Tensor:
+    """On the host. A GPU's tensor comes into pinned memory, which is several times faster and is reused."""
+    return torch.empty_like(tensor, device=HOST, pin_memory=True).copy_(tensor) if tensor.is_cuda else tensor
+
+
 def free_memory(device: torch.device) -> int:
     """Bytes that this process may still take. The ranks on one machine get equal shares of its memory."""
     if device.type == "cpu":

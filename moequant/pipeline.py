@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,14 @@ from moequant.fitting import fit_to_budget, require_within_budget
 from moequant.job import Job, open_source, prepare_job
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
+from moequant.numerics import pinned_numerics
 from moequant.overlap import Background
 from moequant.packing import PackedWeight
 from moequant.plan import make_budget, make_plan
 from moequant.progress import MUTE, SILENT, Progress
 from moequant.ranks import Ranks
 from moequant.recipe import DEFAULT_RECIPE, load_recipe
-from moequant.resources import can_overlap, require_room
+from moequant.resources import can_overlap, place_activations, require_room, resume_points, saved_inputs
 from moequant.solver.head import solve_head
 from moequant.solver.layer import quantized_sites, solve_layer
 from moequant.writer import Writer
@@ -64,7 +66,7 @@ def quantize(
     Raises MoequantError for bad input and for a result that fails its check. Calling it again with the same arguments
     resumes an interrupted run. Under torchrun every rank must call it, and all get the same result or error.
     """
-    with Ranks.join() as ranks:
+    with pinned_numerics(), Ranks.join() as ranks:
         progress = progress if ranks.is_first else MUTE
         settings = load_recipe(recipe).overridden(
             prune, group_size=group_size, dense_bits=dense_bits, expert_bits=expert_bits
@@ -98,7 +100,8 @@ def _quantize_layers(
     """Returns each layer's report, and the head if it is packed. A layer counts as done once its report is on disk."""
     model, plan, ranks, architecture = job.model, job.plan, job.ranks, job.model.architecture
     reports = [folder.work / f"report-{index}.json" for index in range(len(architecture.layers))]
-    remaining = range(ranks.from_first(lambda: sum(report.exists() for report in reports)), len(reports))
+    resumable, done = resume_points(job), ranks.from_first(lambda: sum(report.exists() for report in reports))
+    remaining = range(max(index for index in resumable if index <= done), len(reports))
     if remaining.start:
         progress.note(f"Resuming: {remaining.start} of {len(reports)} layers are done.")
     stream, overlap, stages, dtype = None, can_overlap(job), plan.recipe.stages, model.checkpoint.dtype
@@ -106,15 +109,17 @@ def _quantize_layers(
     def commit(index: int, solved: dict[str, Weight], report: dict[str, Any]) -> None:
         writer.write_layer(index, solved)
         folder.write_json(reports[index], report)
-        if stream:
-            stream.forget(index)
+        if stream and index + 1 in resumable:
+            for finished in range(resumable[resumable.index(index + 1) - 1], index + 1):
+                stream.forget(finished)
 
-    with Background(overlap) as reading, Background(overlap) as writing:
+    with Background(overlap) as reading, Background(overlap or job.device.type != "cpu") as writing:
         if plan.recipe.needs_data and (remaining or plan.head):
             kind = RefittingStream if stages.refit or stages.prune else CalibrationStream
-            stream = kind(StreamedModel(model, job.device), job.ids, stages, folder, ranks, writing)
+            streamed, placement = StreamedModel(model, job.device), place_activations(job)
+            stream = kind(streamed, job.ids, stages, folder, ranks, writing, placement, saved_inputs(job))
             stream.start(remaining.start, plan.quantizes_dense, overlap, progress)
-        layers = reading.read_ahead(model.source_layer, remaining)
+        layers = reading.read_ahead(partial(model.source_layer, device=job.device), remaining)
         for index in progress.track(remaining, "Quantizing layers"):
             weights, statistics, curvature, replay = next(layers), None, {}, None
             if stream:

@@ -65,8 +65,8 @@ class Ranks:
     def take_device(self, name: str | torch.device | None) -> torch.device:
         """The device that this rank computes on, and moves tensors through."""
         device = choose_device(name)
-        if self.count == 1:
-            return device
+        if self.count == 1:  # with its index: on another thread, a bare "cuda" would mean the first GPU
+            return torch.empty(0, device=device).device
         self.require_same({"device": device.type})
         if device.type == "cuda":
             if device.index is not None and self._launch.local_count > 1:

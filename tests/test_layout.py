@@ -23,7 +23,7 @@ LEVELS = [
     {"algorithms"},
     {"ranks"},
     {"packing", "recipe", "devices", "overlap", "progress", "sizes", "json_lines"},
-    {"launch", "options"},
+    {"launch", "options", "numerics"},
     {"errors"},
 ]
 

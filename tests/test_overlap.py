@@ -40,7 +40,7 @@ def test_a_write_that_fails_in_the_background_resumes_to_the_same_bytes(source, 
     monkeypatch.setattr(pipeline, "can_overlap", lambda _: True)
     monkeypatch.setattr(output, "write_atomically", write_or_fail)
     assert files(run(model, tmp_path / "overlapped", **options).path) == expected
-    assert len(behind) == 3 * 3  # each layer's saved stream, shard and report
+    assert len(behind) == 3 * 2 + 2  # each layer's shard and report, and the stream between layers
     for name in behind.copy():
         failing.append(name)
         with pytest.raises(MoequantError, match="no space"):

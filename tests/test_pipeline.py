@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import moequant
 from moequant import MoequantError, pipeline
-from moequant.calibration import stream
+from moequant.calibration import placement
 from moequant.checkpoint import output
 from moequant.models.streamed import StreamedModel
 from tests.reference import dequantized_copy, distance, stock_logits, unpack
@@ -304,7 +304,7 @@ def test_an_output_that_fails_its_check_cannot_be_loaded(source, tmp_path, monke
 
 def test_activations_spilled_to_disk_give_the_same_bytes(source, tmp_path, monkeypatch):
     expected = files(run(source(), tmp_path / "memory").path)
-    monkeypatch.setattr(stream, "_HOST_LIMIT", 0)
+    monkeypatch.setattr(placement, "_HOST_LIMIT", 0)
     assert files(run(source(), tmp_path / "disk").path) == expected
 
 

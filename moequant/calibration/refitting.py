@@ -15,13 +15,13 @@ from moequant.algorithms.gram import Gram, outer_sum
 from moequant.algorithms.pruning import expert_scores, survivors
 from moequant.algorithms.ridge import ridge_change
 from moequant.calibration.routed import Routed, add, expert_neurons, take
-from moequant.calibration.statistics import LayerStatistics, Observer, token_norms
+from moequant.calibration.statistics import LayerStatistics, Observer, stream_norms
 from moequant.calibration.stream import CalibrationStream
 from moequant.checkpoint.reader import Weight
 from moequant.devices import batch_tokens
 from moequant.models.families import Site
 from moequant.models.pruned import cut, routing_groups
-from moequant.models.streamed import Layer
+from moequant.models.streamed import Layer, batches
 
 _ATTENTION_WRITERS = ("o_proj", "out_proj")
 
@@ -37,7 +37,7 @@ class RefittingStream(CalibrationStream):
         report = self._advance_source(index, weights)
         sizes = torch.maximum(sizes, self._norms(source))
 
-        layer, trial = self._model.layer(index, weights), self._allocate(*source.shape).copy_(self.hidden)
+        layer, trial = self._model.layer(index, weights), self._allocate_routed(*source.shape).copy_(self.hidden)
         writer = next(name for name in architecture.dense_shapes(index) if name.endswith(_ATTENTION_WRITERS))
         attended = self._record_inputs(layer, writer, len(sizes))
         statistics = self._observer.observe(layer, trial, sites)
@@ -46,8 +46,10 @@ class RefittingStream(CalibrationStream):
             sizes = torch.maximum(sizes, self._norms(trial))
             # A sink's error is as outsized as its norm, and would be all that is fitted.
             middle = self._ranks.concat([sizes]).median()
-            token_weights = (middle / sizes.clamp(min=middle)).square().nan_to_num(1).to(self._model.device)
-            errors = trial.neg_().add_(source).flatten(0, 1)  # [T, H]
+            token_weights = (middle / sizes.clamp(min=middle)).square().nan_to_num(1)
+            for rows in batches(trial, layer.device):
+                trial[rows].neg_().add_(source[rows].to(trial.device))
+            errors = trial.flatten(0, 1)  # [T, H]
             step, tokens = 2 * batch_tokens(layer.device), torch.arange(len(errors), device=layer.device)
             features = list(zip(tokens.split(step), attended.split(step), strict=True))
             self._refit(weights[f"{writer}.weight"], features, errors, token_weights, refit.shrinkage)
@@ -69,8 +71,12 @@ class RefittingStream(CalibrationStream):
         if not (prune := self._stages.prune) or index not in whole.moe_layers:
             layer.advance(source)
             return None
-        scout = Observer(whole, self._allocate, False, False, self._ranks, neuron_hessians=False, output_norms=True)
-        seen, sizes = scout.observe(layer, source, []).experts, self._ranks.concat([self._norms(source)])
+        scout = Observer(
+            whole, self._allocate_routed, False, False, self._ranks, neuron_hessians=False, output_norms=True
+        )
+        staged = source.to(self._placement.routed)
+        seen, sizes = scout.observe(layer, staged, []).experts, self._ranks.concat([self._norms(staged)])
+        source.copy_(staged)
         assert seen and seen.output_norms is not None
         scores = expert_scores(seen.routed.ids, seen.output_norms.cpu(), sizes.cpu(), whole.num_experts, prune.score)
         count, groups, protected = architecture.num_experts, routing_groups(whole), seen.super_experts
@@ -81,7 +87,7 @@ class RefittingStream(CalibrationStream):
     def _record_inputs(self, layer: Layer, name: str, tokens: int) -> Tensor:
         """[T, K], which fills as the layer is run."""
         module = layer.module.get_submodule(name)
-        rows, filled = self._allocate(tokens, module.get_parameter("weight").shape[1]), 0
+        rows, filled = self._allocate_stream(tokens, module.get_parameter("weight").shape[1]), 0
 
         def record(_module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
             nonlocal filled
@@ -107,19 +113,17 @@ class RefittingStream(CalibrationStream):
             gram.add(0, inputs := inputs.to(device), token_weights[tokens])
             cross += outer_sum(take(errors, tokens), inputs, token_weights[tokens])
         self._ranks.sum_(*gram.sums, cross)
-        if (count := gram.sums[1].item()) < 1:
-            return
-        old = weight.to(device, torch.float32, copy=True)
-        change = ridge_change(old, gram.mean()[0], cross / count, count, shrinkage)
+        old, seen = weight.to(device, torch.float32, copy=True), gram.sums[1][0]
+        count = seen.clamp(min=1)  # it stays on the device: reading it would wait for a GPU once an expert
+        change = ridge_change(old, gram.mean()[0], cross / count, count, shrinkage).where(seen >= 1, 0)
         weight.copy_(old + change)
         change = change.to(errors.dtype)
         for tokens, inputs in features:
             add(errors, tokens, -(inputs.to(device) @ change.T))
 
-    @staticmethod
-    def _norms(hidden: Tensor) -> Tensor:
+    def _norms(self, hidden: Tensor) -> Tensor:
         """[T]."""
-        return torch.cat([token_norms(row) for row in hidden] or [torch.zeros(0, device=hidden.device)])
+        return stream_norms(hidden, self._model.device).flatten()
 
 
 def _weighted_neurons(routed: Routed, expert: int, gate_up: Tensor) -> list[tuple[Tensor, Tensor]]:

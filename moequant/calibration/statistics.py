@@ -115,7 +115,7 @@ class Observer:
         ranks.sum_(*(total for gram in grams.values() for total in gram.sums))
         statistics.hessians = {site: gram.mean() for site, gram in grams.items()}
 
-        statistics.sinks = self._sinks(hidden)
+        statistics.sinks = self._sinks(hidden, layer.device)
         peaks = list(hidden.aminmax()) if len(hidden) else []
         peaks += [statistics.experts.peaks.max()] if statistics.experts else []
         if not all(peak.isfinite() for peak in peaks):
@@ -130,9 +130,9 @@ class Observer:
         gram = Gram(1, reader.get_parameter("weight").shape[1], layer.device, precise=True)
         weights = None
         if self._weigh_tokens and site.maker == ATTENTION_NORM:
-            sinks = self._sinks(hidden)[self._ranks.spans(len(hidden))[self._ranks.rank]]
+            sinks = self._sinks(hidden, layer.device)[self._ranks.spans(len(hidden))[self._ranks.rank]]
             sinks[:, 0] = True  # it draws attention even in the layers before its norm grows
-            by_row = torch.where(sinks, min(_SINK_WEIGHT, hidden.shape[1] / 4 + 1), 1.0).to(layer.device)
+            by_row = torch.where(sinks, min(_SINK_WEIGHT, hidden.shape[1] / 4 + 1), 1.0)
             weights = (by_row[rows].flatten() for rows in batches(hidden, layer.device))
 
         def record(_module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -190,9 +190,9 @@ class Observer:
         all_norms = self._ranks.concat([norms]).view_as(routed.gates) if self._output_norms else None
         return ExpertStatistics(routed, weights.flatten(), neurons, peaks, self._precise, all_norms)
 
-    def _sinks(self, hidden: Tensor) -> Tensor:
+    def _sinks(self, hidden: Tensor, device: torch.device) -> Tensor:
         """[rows, length], for the rows of all ranks."""
-        norms = self._ranks.concat([token_norms(row)[None] for row in hidden])
+        norms = self._ranks.concat([stream_norms(hidden, device)])
         return norms > _SINK_NORM * norms.median()
 
     def _capped(self, rows: Tensor, weights: Tensor | None) -> Tensor | None:
@@ -206,6 +206,14 @@ def energy_cap(rows: Tensor) -> Tensor:
     """Weights [n] for rows [n, K]: 1, and less for a row of massive activations."""
     energy = token_norms(rows).square().clamp_(min=1e-30)
     return (_ENERGY_CAP * energy.median() / energy).clamp_(max=1)
+
+
+def stream_norms(hidden: Tensor, device: torch.device) -> Tensor:
+    """[rows, length], of hidden [rows, length, H]. Always taken on `device`, since the host would round otherwise."""
+    norms = torch.empty(hidden.shape[:2], device=device)
+    for rows in batches(hidden, device):
+        norms[rows] = token_norms(hidden[rows].to(device))
+    return norms
 
 
 def token_norms(rows: Tensor) -> Tensor:

@@ -1,24 +1,19 @@
-"""The calibration tokens on their way through the model. Their state is saved after each layer, for resuming."""
+"""The calibration tokens on their way through the model. Their state is saved as they go, for resuming."""
 
-import math
-import os
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
-import torch
-from safetensors import safe_open
-from safetensors.torch import load_file
 from torch import Tensor
 
 from moequant.calibration.gradients import curvature_file, write_curvature
+from moequant.calibration.placement import Placement, allocate
 from moequant.calibration.replay import REPLAYED_TOKENS, Replay
 from moequant.calibration.statistics import LayerStatistics, Observer
 from moequant.calibration.sweep import Sweep, spread_rows
 from moequant.checkpoint.output import OutputFolder
 from moequant.checkpoint.reader import Weight
-from moequant.devices import free_memory
-from moequant.errors import MoequantError
+from moequant.checkpoint.tensor_files import TensorFiles
 from moequant.models.families import Site
 from moequant.models.pruned import Pruned
 from moequant.models.streamed import StreamedModel, batches
@@ -26,9 +21,6 @@ from moequant.overlap import Background
 from moequant.progress import Progress
 from moequant.ranks import Ranks
 from moequant.recipe import Stages
-
-_SHARE_OF_FREE_MEMORY = 0.15  # for one array of activations; there are two, or five when refitting
-_HOST_LIMIT = 2 << 30  # bytes always allowed; the rest is mapped from a file, which the system caches if it can
 
 
 class CalibrationStream:
@@ -40,8 +32,22 @@ class CalibrationStream:
     _STATES: tuple[str, ...] = ("hidden",)  # each [rows, length, H]
 
     def __init__(
-        self, model: StreamedModel, ids: Tensor, stages: Stages, folder: OutputFolder, ranks: Ranks, writing: Background
+        self,
+        model: StreamedModel,
+        ids: Tensor,
+        stages: Stages,
+        folder: OutputFolder,
+        ranks: Ranks,
+        writing: Background,
+        placement: Placement,
+        saved: Container[int],
     ) -> None:
+        """`saved` are the layers whose input is kept on disk, so that a run can resume there."""
+        self._placement, self._saved = placement, saved
+        self._allocate_routed = partial(
+            allocate, dtype=model.dtype, place=placement.routed, device=model.device, folder=folder
+        )
+        self._allocate_stream = partial(self._allocate_routed, place=placement.streams)
         self._model, self._ids, self._stages, self._folder, self._ranks = model, ids, stages, folder, ranks
         self._whole = StreamedModel(model.stored.whole, model.device) if isinstance(model.stored, Pruned) else model
         self._writing, gptq = writing, stages.gptq
@@ -50,7 +56,9 @@ class CalibrationStream:
         per_expert = ids.numel() * architecture.top_k / architecture.num_experts
         precise = gptq is not None and gptq.damping + gptq.shrinkage * hidden_size / per_expert < 0.3
         weigh_tokens, solves = not gptq or gptq.weigh_tokens, bool(gptq or stages.awq)
-        self._observer = Observer(architecture, self._allocate, weigh_tokens, precise, ranks, neuron_hessians=solves)
+        self._observer = Observer(
+            architecture, self._allocate_routed, weigh_tokens, precise, ranks, neuron_hessians=solves
+        )
         self._states: dict[str, Tensor] = {}
 
     @property
@@ -67,10 +75,9 @@ class CalibrationStream:
         ids = self._ids[ranks.share(len(self._ids))]
         for name, model in zip(self._STATES, (self._model, self._whole), strict=False):
             # Also when resuming: it loads what lies around the layers, which must not happen while one is read ahead.
-            self._states[name] = model.embed(ids, self._allocate(*ids.shape, hidden_size))
+            self._states[name] = model.embed(ids, self._allocate_stream(*ids.shape, hidden_size))
             if first_layer:
-                with safe_open(self._state_file(first_layer, ranks.rank), "pt") as file:
-                    self._states[name].copy_(file.get_tensor(name))
+                self._states[name].copy_(self._read(self._state_file(first_layer, ranks.rank))[name])
 
     def replay(self, index: int) -> Replay | None:
         """If the recipe wants one. It copies a sample of the layer's input, so it comes before `observe`."""
@@ -93,41 +100,25 @@ class CalibrationStream:
             yield self._model.head_inputs(self.hidden[rows]).flatten(0, 1)
 
     def curvature(self, index: int) -> dict[str, Tensor]:
-        return load_file(curvature_file(self._folder, index)) if self._stages.gradients else {}
+        if not self._stages.gradients:
+            return {}
+        file = self._read(curvature_file(self._folder, index))
+        return {name: file[name] for name in file.entries}
 
     def forget(self, index: int) -> None:
-        """Drop what any rank kept for a layer that is now finished."""
+        """Drop what any rank kept for a layer that will not be done again."""
         for rank in range(self._ranks.count):
             self._state_file(index, rank).unlink(missing_ok=True)
         curvature_file(self._folder, index).unlink(missing_ok=True)
 
     def _save(self, index: int) -> None:
         """Keep the streams as the input of that layer. The writing must be done before they next change."""
-        self._writing.start(self._folder.write_tensors, self._state_file(index, self._ranks.rank), self._states)
+        if index in self._saved:
+            self._writing.start(self._folder.write_tensors, self._state_file(index, self._ranks.rank), self._states)
 
     def _state_file(self, index: int, rank: int) -> Path:
         return self._folder.work / f"input-{index}-{rank}.safetensors"
 
-    def _allocate(self, *shape: int) -> Tensor:
-        """Activations live on the device if they are small, else in host memory, else on disk."""
-        dtype, device = self._model.dtype, self._model.device
-        size = math.prod(shape) * dtype.itemsize
-        for place in (device, torch.device("cpu")) if device.type != "cpu" else ():
-            if size < _SHARE_OF_FREE_MEMORY * free_memory(place):
-                return torch.empty(shape, dtype=dtype, device=place)
-        if size < _HOST_LIMIT:
-            return torch.empty(shape, dtype=dtype)
-        with tempfile.NamedTemporaryFile(dir=self._folder.work) as file:  # the mapping outlives the name
-            _reserve(file.fileno(), size, self._folder.path)
-            return torch.from_file(file.name, shared=True, size=math.prod(shape), dtype=dtype).view(shape)
-
-
-def _reserve(descriptor: int, size: int, folder: Path) -> None:
-    """A write to a mapped file on a full disk raises no error: it kills the process."""
-    try:
-        if size and hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(descriptor, 0, size)
-    except OSError as error:
-        raise MoequantError(
-            f"cannot spill activations to {folder} ({error}); the same command will resume the run"
-        ) from error
+    @staticmethod
+    def _read(file: Path) -> TensorFiles:
+        return TensorFiles(file.parent, [file.name])

@@ -11,12 +11,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from moequant.checkpoint.output import OutputFolder
+from moequant.checkpoint.tensor_files import TensorFiles
 from moequant.devices import batch_tokens
 from moequant.models.streamed import Layer, StreamedModel
+from moequant.numerics import deterministic_algorithms
 from moequant.overlap import Background
 from moequant.progress import Progress
 from moequant.ranks import Ranks
@@ -39,18 +40,21 @@ class Sweep:
     ids: Tensor
     folder: OutputFolder
     ranks: Ranks
-    overlap: bool
+    overlap: bool  # the device has room for the next layer, and for these activations
     progress: Progress
 
     def up(self) -> Tensor:
         """The last layer's output."""
         model, upward = self.model, range(len(self.model.architecture.layers))
         hidden = model.embed(self.ids[self.ranks.share(len(self.ids))])
-        with Background(self.overlap) as reading:
-            layers = reading.read_ahead(model.stored.source_layer, upward)
+        hidden = hidden.to(model.device) if self.overlap else hidden
+        with Background(self.overlap) as reading, Background(self.overlap) as writing:
+            layers = reading.read_ahead(partial(model.stored.source_layer, device=model.device), upward)
             for index in self.progress.track(upward, "Sweeping up"):
                 layer = model.layer(index, next(layers))
-                self.folder.write_tensors(self._tape(index), {"hidden": hidden})
+                writing.wait()
+                taped = {"hidden": hidden.clone() if self.overlap else hidden}
+                writing.start(self.folder.write_tensors, self._tape(index), taped)
                 layer.advance(hidden)
                 del layer  # before the next one is read
                 self.ranks.barrier()  # so that a rank which has failed is noticed now
@@ -61,18 +65,23 @@ class Sweep:
         model, downward = self.model, range(len(self.model.architecture.layers))[::-1]
         gradient = _loss_gradient(model, final, self.ranks.share(len(self.ids)).start)
         with Background(self.overlap) as reading:
-            weights = reading.read_ahead(model.stored.layer, downward)
+            weights = reading.read_ahead(partial(model.stored.layer, device=model.device), downward)
+            inputs = reading.read_ahead(partial(self._read_tape, device=final.device), downward)
             for index in self.progress.track(downward, "Sweeping down"):
                 layer = model.layer(index, next(weights))
-                visit(layer, partial(_step_back, layer, load_file(self._tape(index))["hidden"], gradient))
+                visit(layer, partial(_step_back, layer, next(inputs), gradient))
                 del layer
                 self._tape(index).unlink()
         self.ranks.barrier()
+
+    def _read_tape(self, index: int, device: torch.device) -> Tensor:
+        return TensorFiles(self.folder.work, [self._tape(index).name]).read("hidden", device)
 
     def _tape(self, index: int) -> Path:
         return self.folder.work / f"tape-{index}-{self.ranks.rank}.safetensors"
 
 
+@deterministic_algorithms()
 def _loss_gradient(model: StreamedModel, hidden: Tensor, rows_before: int) -> Tensor:
     """At the last layer's output. A window's first position is left out, as nobody uses its prediction."""
     gradient, generator = torch.zeros_like(hidden), torch.Generator().manual_seed(0)
@@ -92,6 +101,7 @@ def _loss_gradient(model: StreamedModel, hidden: Tensor, rows_before: int) -> Te
     return gradient
 
 
+@deterministic_algorithms()
 def _step_back(layer: Layer, hidden: Tensor, gradient: Tensor) -> None:
     """Move `gradient` from the layer's output to its input, in place."""
     step = max(1, min(batch_tokens(layer.device), _TOKENS_AT_ONCE) // hidden.shape[1])

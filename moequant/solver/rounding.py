@@ -9,6 +9,7 @@ from moequant.algorithms.curvature import Factor, factor
 from moequant.algorithms.gptq import round_with_feedback
 from moequant.algorithms.grid import Grid, absmax_scales, expand, round_to_nearest, search_scales
 from moequant.algorithms.two_sided import RowFeedback
+from moequant.devices import download
 from moequant.packing import PackedWeight
 from moequant.ranks import Ranks
 from moequant.recipe import Recipe
@@ -88,7 +89,8 @@ def round_weight(
     sample = slice(None), slice(None, None, -(-weight.shape[1] // _MEASURED_ROWS))
     lost = inputs.energy(expand(codes[sample], scales[sample]) - weight[sample])
     error = (lost / inputs.energy(weight[sample]).clamp(min=1e-30)).sqrt()
-    return PackedWeight.from_codes(codes, scales.to(grid.scale_dtype), grid.bits).to("cpu"), error
+    packed = PackedWeight.from_codes(codes, scales.to(grid.scale_dtype), grid.bits)
+    return PackedWeight(download(packed.words), download(packed.scales), grid.bits), error
 
 
 def join_over_ranks(parts: list[PackedWeight], bits: int, ranks: Ranks) -> PackedWeight:

@@ -1,5 +1,6 @@
 """A checkpoint of any shape with random weights, and random tokens to calibrate it on."""
 
+import copy
 import json
 from collections import ChainMap
 from concurrent.futures import ThreadPoolExecutor
@@ -18,13 +19,17 @@ _WRITERS = 4
 
 
 def write_random_model(folder, config, samples=None, device="cpu"):
-    """Returns the options that calibrate it, by default on as many tokens as a trained model of its shape gets.
-
-    The weights are drawn on `device` a shard at a time, so the model need not fit in memory.
-    """
-    config.dtype = torch.bfloat16
-    config.save_pretrained(folder)
+    """Returns the options that calibrate it."""
     architecture = Architecture(config.to_dict())
+    write_random_weights(folder, architecture, device)
+    return random_calibration(folder.with_name(f"{folder.name}-ids.jsonl"), architecture, samples)
+
+
+def write_random_weights(folder, architecture, device):
+    """They are drawn on `device` a shard at a time, so the model need not fit in memory. The config comes last."""
+    config = copy.deepcopy(architecture.config)
+    config.dtype = torch.bfloat16
+    folder.mkdir(parents=True, exist_ok=True)
 
     def write_shard(number, shapes):
         generator = torch.Generator(device).manual_seed(number)
@@ -36,12 +41,15 @@ def write_random_model(folder, config, samples=None, device="cpu"):
     with ThreadPoolExecutor(_WRITERS) as pool:
         files = dict(ChainMap(*pool.map(write_shard, range(len(shards)), shards)))
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    config.save_pretrained(folder)
 
-    samples = samples or token_budget(architecture) // DEFAULT_SEQ_LEN
-    rows = torch.randint(config.vocab_size, (samples, DEFAULT_SEQ_LEN), generator=torch.Generator().manual_seed(0))
-    data = folder.with_name(f"{folder.name}-ids.jsonl")
-    data.write_text("\n".join(json.dumps({"input_ids": row}) for row in rows.tolist()))
-    return {"data": data, "samples": samples, "seq_len": DEFAULT_SEQ_LEN}
+
+def random_calibration(file, architecture, samples=None):
+    """The options of `quantize` for random tokens: by default as many as a trained model of that shape gets."""
+    shape = samples or token_budget(architecture) // DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN
+    rows = torch.randint(architecture.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    file.write_text("\n".join(json.dumps({"input_ids": row}) for row in rows.tolist()))
+    return {"data": file, "samples": len(rows), "seq_len": DEFAULT_SEQ_LEN}
 
 
 def _shapes_on_disk(architecture):

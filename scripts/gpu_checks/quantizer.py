@@ -1,71 +1,65 @@
-"""The GPU check's jobs for the quantizer: its kernels beside their torch versions, and the time of whole layers."""
+"""Check and time the quantizer on a GPU, with random weights in a real model's shape. It needs no network.
 
-import functools
-import importlib.util
-import shutil
-import time
+    python -m scripts.gpu_checks.quantizer --json FILE
+    python -m scripts.gpu_checks.quantizer --json FILE --shape DeepSeek-V3 --layers 1 --recipes per-expert-awq
+    python -m scripts.gpu_checks.quantizer --rehearse          a tiny shape on a CPU; its times mean nothing
+
+First the solver's kernels are compared with torch, and its loss with a CPU's. Then each recipe quantizes the model
+twice, and the bytes are compared. The first run also pays for warming up. Each result replaces only its namesake in
+FILE. The exit status is 1 if a check fails. docs/scale.md has the figures.
+"""
+
+import argparse
+import contextlib
+import sys
+import tempfile
 import warnings
-from unittest.mock import patch
+from pathlib import Path
 
 import torch
+import transformers
+import triton
 
 import moequant
-from moequant.algorithms import first_use
-from moequant.algorithms.gptq import round_with_feedback
-from moequant.algorithms.grid import Grid, search_scales
-from moequant.devices import solver_elements
+from moequant.models.architecture import Architecture
 from moequant.progress import Progress
-from scripts.gpu_checks.problems import SHAPES, Shape, random_rounding, same_rows
+from moequant.recipe import built_in_recipes, load_recipe
+from scripts.gpu_checks import solver
+from scripts.gpu_checks.emulator import emulated_gpu
+from scripts.random_model import random_calibration, write_random_weights
+from scripts.timed import keep_result
 
-TIMED_MODEL = "Qwen3-30B-A3B"
-RECIPES = ("per-expert-gptq", "per-expert-awq", "max-quality")
-_FALLBACK = "The fast .* kernel cannot be used"
-_LEAST_SAME_ROWS = 0.8  # a wrong kernel gives none, and near ties spoil more rows the longer these are
-_VOCABULARY = 16384  # no part of a layer, but enough different tokens to give each Hessian its full rank
-
-
-def measure_kernels(settings, shapes):
-    """Each kernel on as many experts as the solver takes at once. Two-sided rounding passes 1/16 of the rows."""
-    grid = Grid(4, 128, torch.bfloat16)
-    with settings.device() as device, warnings.catch_warnings():
-        warnings.filterwarnings("error", _FALLBACK)
-        for model, (hidden, inner, experts, _) in shapes.items():
-            matrices = {"gate_up": (2 * inner, hidden), "down, two-sided": (hidden // 16, inner)}
-            for matrix, (rows, columns) in matrices.items():
-                count = max(1, min(experts, solver_elements(device) // (max(rows, columns) * columns)))
-                shape = (1, 8, columns) if settings.rehearse else (count, rows, columns)
-                torch.manual_seed(0)
-                weight, scales, inputs = random_rounding(*shape, grid, device)
-                reaches = torch.linspace(0.96, 1.24, 6).tolist()
-                for kernel, call in {
-                    "rounding": functools.partial(round_with_feedback, weight, scales, inputs, grid),
-                    "scale search": functools.partial(search_scales, weight, inputs.importance, grid, reaches),
-                }.items():
-                    about = {"solver_kernel": kernel, "model": model, "matrix": matrix, "shape": shape}
-                    yield about | _beside_torch(call, device)
+# Every layer has experts. What is not named is the default of the model's config in transformers.
+SHAPES = {
+    "Qwen3-30B-A3B": dict(
+        model_type="qwen3_moe", vocab_size=151936, hidden_size=2048, moe_intermediate_size=768, num_experts=128,
+        num_experts_per_tok=8, norm_topk_prob=True, head_dim=128, num_attention_heads=32, num_key_value_heads=4,
+    ),
+    "DeepSeek-V3": dict(model_type="deepseek_v3", first_k_dense_replace=0),
+    "tiny": dict(
+        model_type="qwen3_moe", vocab_size=512, hidden_size=128, moe_intermediate_size=128, num_experts=2,
+        num_experts_per_tok=1, head_dim=32, num_attention_heads=4, num_key_value_heads=2,
+    ),
+}  # fmt: skip
 
 
-def _beside_torch(call, device):
-    first = call()  # compiles
-    seconds, second = _timed(call, device)
-    with patch.object(first_use, "_on_gpu", lambda device: False):
-        torch_seconds, expected = _timed(call, device)
-    result = {"seconds": seconds, "torch_seconds": torch_seconds, "same_rows": same_rows(second, expected)}
-    if result["same_rows"] < _LEAST_SAME_ROWS:
-        return result | {"failure": f"only {result['same_rows']:.0%} of its rows are torch's"}
-    return result if torch.equal(first, second) else result | {"failure": "two runs differ"}
-
-
-def _now(device):
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
-
-
-def _timed(call, device):
-    """By the host's clock: the cost of launching is much of what the kernels save."""
-    start, result = _now(device), call()
-    return _now(device) - start, result
+def parse_arguments(arguments):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--checks", nargs="+", choices=("solver", "runs"), default=("solver", "runs"))
+    parser.add_argument("--shape", choices=SHAPES, default="Qwen3-30B-A3B")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--samples", type=int, help="windows of calibration; by default as many as `quantize` takes")
+    parser.add_argument("--recipes", nargs="+", choices=built_in_recipes(), default=list(built_in_recipes()))
+    parser.add_argument("--runs", type=int, default=2, help="of each recipe")
+    parser.add_argument("--sources", type=Path, help="keep the random model in this folder, and use it again")
+    parser.add_argument("--rehearse", action="store_true")
+    options = parser.parse_args(arguments)
+    if options.rehearse:
+        options.shape, options.layers, options.samples = "tiny", 1, 1
+    elif not torch.cuda.is_available():
+        parser.error("torch sees no GPU; --rehearse runs what it can on a CPU")
+    return options
 
 
 class _Stopwatch(Progress):
@@ -74,54 +68,67 @@ class _Stopwatch(Progress):
 
     def track(self, steps, description):
         for step in steps:
-            start = _now(self.device)
+            start = solver.now(self.device)
             yield step
-            self.seconds.setdefault(description, []).append(_now(self.device) - start)
+            self.seconds.setdefault(description, []).append(round(solver.now(self.device) - start, 2))
 
 
-def time_layers(settings, folder):
-    """Quantize two layers of the real shape with random weights, on the default number of tokens.
-
-    The first layer pays for compiling and warming up, so the second is the one to go by.
-    """
-    if not importlib.util.find_spec("transformers"):
-        yield {"skipped": "timing the quantizer's layers needs transformers"}
-        return
-    # A whole run would take minutes in emulation, so a rehearsal takes the processor's own path.
-    device = torch.device("cpu" if settings.rehearse else "cuda")
-    shape = Shape(128, 128, 2, 1) if settings.rehearse else SHAPES[TIMED_MODEL]
-    data = _write_model(folder / "source", shape, 4 if settings.rehearse else None, device)
-    warnings.filterwarnings("error", _FALLBACK)
-    for recipe in RECIPES:
-        stopwatch = _Stopwatch(device)
-        moequant.quantize(folder / "source", folder / "w4", recipe=recipe, device=device, progress=stopwatch, **data)
-        shutil.rmtree(folder / "w4")
-        yield {"recipe": recipe, "tokens": data["samples"] * data["seq_len"], "step_seconds": stopwatch.seconds}
+def check_solver(architecture, options, device):
+    hidden, inner = architecture.hidden_size, architecture.expert_width
+    # Two-sided rounding, which is for down, passes the kernels 1/16 of the rows at a time.
+    for matrix, (rows, columns) in {"gate_up": (2 * inner, hidden), "down": (hidden // 16, inner)}.items():
+        experts, rows = (1, 4) if options.rehearse else (architecture.num_experts, rows)
+        with emulated_gpu() if options.rehearse else contextlib.nullcontext():
+            results = solver.time_kernels(experts, rows, columns, device)
+        results["loss"] = solver.compare_loss(rows, columns, device)
+        yield from ((f"{matrix}, {name}", result) for name, result in results.items())
 
 
-def _write_model(folder, shape, samples, device):
-    from transformers import Qwen3MoeConfig
+def check_runs(architecture, options, device):
+    with tempfile.TemporaryDirectory() as scratch:
+        source = (options.sources or Path(scratch)) / f"{options.shape}-{options.layers}"
+        if not (source / "config.json").exists():
+            write_random_weights(source, architecture, device)
+        data = random_calibration(Path(scratch) / "ids.jsonl", architecture, options.samples)
+        for recipe in options.recipes:
+            given = data if load_recipe(recipe).needs_data else {}
+            runs, hashes = zip(*(_run(source, recipe, given, device) for _ in range(options.runs)), strict=True)
+            result = {"tokens": given.get("samples", 0) * given.get("seq_len", 0), "runs": runs}
+            if any(each != hashes[0] for each in hashes):
+                result["failure"] = "the runs gave different bytes"
+            yield f"{options.layers} layers, {recipe}", result
 
-    from scripts.random_model import write_random_model
 
-    config = Qwen3MoeConfig(
-        vocab_size=_VOCABULARY, num_hidden_layers=2, hidden_size=shape.hidden, moe_intermediate_size=shape.inner,
-        num_experts=shape.experts, num_experts_per_tok=shape.top_k, norm_topk_prob=True,
-        head_dim=128, num_attention_heads=shape.hidden // 64, num_key_value_heads=max(1, shape.hidden // 512),
-    )  # fmt: skip
-    return write_random_model(folder, config, samples, device)
+def _run(source, recipe, data, device):
+    """What a whole call of `quantize` cost, its check included, and the hashes of the files that it wrote."""
+    on_gpu, stopwatch = device.type == "cuda", _Stopwatch(device)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
+    with tempfile.TemporaryDirectory() as output:
+        start = solver.now(device)
+        result = moequant.quantize(source, output, recipe=recipe, device=device, progress=stopwatch, **data)
+        seconds = solver.now(device) - start
+    cost = {"seconds": round(seconds, 2), "peak_gpu_bytes": torch.cuda.max_memory_allocated(device) if on_gpu else 0}
+    return cost | {"seconds_by_layer": stopwatch.seconds}, result.manifest["sha256"]
 
 
-def summary(records):
-    """Lines for a terminal."""
-    for record in records:
-        if "solver_kernel" in record:
-            yield (
-                "{solver_kernel} of {model}'s {matrix} {shape}: {seconds:.4f} s, in torch {torch_seconds:.4f} s; "
-                "{same_rows:.1%} of rows equal".format(**record)
-            )
-        for step, seconds in record.get("step_seconds", {}).items():
-            each = ", ".join(f"{second:.2f}" for second in seconds)
-            yield f"{record['recipe']} on {record['tokens']:,} tokens, {step.lower()}: {each} s"
-        if "skipped" in record:
-            yield record["skipped"]
+def main(arguments=None):
+    options, failures = parse_arguments(arguments), []
+    device = torch.device("cpu" if options.rehearse else "cuda")
+    machine = {"device": "cpu" if options.rehearse else torch.cuda.get_device_name(device)}
+    machine |= {module.__name__: module.__version__ for module in (torch, triton, transformers)}
+    config = transformers.AutoConfig.for_model(**SHAPES[options.shape], num_hidden_layers=options.layers)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The fast .* kernel cannot be used")
+        for check in options.checks:
+            measure = {"solver": check_solver, "runs": check_runs}[check]
+            for name, result in measure(Architecture(config.to_dict()), options, device):
+                print(f"{name}: {result}")
+                if options.json:
+                    keep_result(options.json, f"{options.shape}, {name}", machine | result)
+                failures += [f"{name}: {result['failure']}"] if "failure" in result else []
+    return "\n".join(failures) or 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -15,10 +15,12 @@ from moequant.checkpoint.schemes import Scheme, Targets, layers_pattern
 from moequant.errors import MoequantError
 from moequant.packing import PackedWeight, checked_weight
 
-# Engines disagree on the names of the block and the projections, so this takes every spelling. It takes the experts'
-# own module too, which is all that transformers has of them, or it would warn of a target that matches nothing. It must
-# take nothing else: transformers' Llama-4 experts have their activation as a module beside the projections.
-_EXPERTS = r"experts(\.\d+\.(gate_proj|up_proj|down_proj|w1|w2|w3))?$"
+# Engines disagree on the names of the block and the projections, so this takes every spelling. It must take no other
+# part of the block: transformers' Llama-4 experts have their activation as a module beside the projections.
+_EXPERTS = r"experts\.\d+\.(gate_proj|up_proj|down_proj|w1|w2|w3)$"
+# transformers stacks the experts, and compressed-tensors would then warn that their target matches no module. So that
+# target takes in the final norm too, which `ignore` takes out again.
+_FINAL_NORM = r".*model\.norm$"
 # Several of SGLang's models look a fused matrix up by its own name alone.
 FUSED_AS = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
 # transformers rejects a group that has a key of its own, and shows it. vLLM and SGLang pass over one.
@@ -61,8 +63,8 @@ class CompressedTensors:
         dense: dict[Scheme, list[str]] = defaultdict(list)
         is_mixed = len(set(targets.experts.values())) > 1
         for scheme, layers in _layer_patterns(targets.experts):
-            block = rf"{layers}.*\." if is_mixed else r".*\."
-            (dense if targets.experts_are_linears else experts)[scheme].append(block + _EXPERTS)
+            pattern = (rf"{layers}.*\." if is_mixed else r".*\.") + _EXPERTS
+            (dense if targets.experts_are_linears else experts)[scheme].append(f"{pattern}|{_FINAL_NORM}")
         for module, by_layer in targets.dense.items():
             parent, _, name = module.rpartition(".")
             name = f"({name}|{FUSED_AS[name]})" if name in FUSED_AS and not targets.bars_sglang else name
@@ -75,7 +77,7 @@ class CompressedTensors:
             groups.append(self._group([each.replace("experts", "expert[s]") for each in dense[scheme]], scheme))
         groups[0] |= MIXED_EXPERTS_NOTICE if is_mixed else {}
         # SGLang refuses a matrix that is neither a target nor ignored.
-        ignored = [*targets.router_patterns, *(() if targets.bars_sglang else targets.plain_patterns)]
+        ignored = [_FINAL_NORM, *targets.router_patterns, *(() if targets.bars_sglang else targets.plain_patterns)]
         width = len(str(len(groups) - 1))  # so that the order survives a tool that sorts keys
         return {
             "quant_method": self.name,

@@ -40,6 +40,11 @@ def _quantization_faults(candidate: StoredModel, manifest: Mapping[str, Any]) ->
     if checkpoint.format:
         packed, plain = _matrices(candidate, checkpoint.format.marker)
         yield from misstatements(checkpoint.format, checkpoint.quantization, packed, plain)
+        for norm in (
+            name.removesuffix(".weight") for name in checkpoint.tensors.entries if name.endswith("norm.weight")
+        ):
+            if checkpoint.format.declared(checkpoint.quantization, norm, by_class=False):
+                yield f"takes in {norm}, which is no matrix"
         are_linears = candidate.architecture.family.scales_expert_input  # transformers does not stack Llama-4's
         if not are_linears and not suits_transformers_experts(checkpoint.quantization, packed):
             yield "would make transformers read the experts in the scheme of other matrices"

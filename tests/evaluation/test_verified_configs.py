@@ -61,6 +61,7 @@ EDITS = {
         (group_before("Linear"), None),  # every name that is not the experts' is ignored
         (group_before(r"re:.*experts\.0\.", r"re:.*experts\.3\."), "two schemes"),
         (ignoring("model.layers.1.mlp.experts"), "ignores model.layers.1.mlp.experts.0"),
+        (top(ignore=["lm_head"]), "takes in model.norm"),
         (ignoring("Linear"), "ignores"),
         (ignoring("down_proj"), "ignores"),
         (ignoring(r"re:.*experts\.5\."), "its config says None"),
@@ -114,7 +115,7 @@ def test_a_dense_group_that_transformers_would_take_for_the_experts(source, quan
 
 def test_the_hash_shows_an_edit_that_only_one_engine_would_mind(source, quantized, tmp_path):
     folder = shutil.copytree(quantized("qwen2_moe"), tmp_path / "out")
-    edit_config(folder, lambda config: config["quantization_config"].update(ignore=["lm_head"]))
+    edit_config(folder, lambda config: config["quantization_config"]["ignore"].pop())
     with pytest.raises(MoequantError, match=r"quantization_config of .* has changed since it was written"):
         moequant.verify(folder, source("qwen2_moe"))
 

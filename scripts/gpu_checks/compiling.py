@@ -1,6 +1,6 @@
 """Compile every shipped kernel for a card that is not there, and read the machine code.
 
-    python -m scripts.gpu_checks.compiling [--all-formats]      prints one JSON line for each kernel
+    python -m scripts.gpu_checks.compiling [--all-formats | --candidates]      prints one JSON line for each kernel
 
 The launchers run as they would on that card, on tensors with no data, so what is compiled is what would be launched.
 """
@@ -27,7 +27,8 @@ from moequant.algorithms.grid import Grid
 from moequant.kernels.gpu import modules, router, tiles
 from moequant.kernels.routing import Routing
 from scripts.gpu_checks.emulator import GPUS
-from scripts.gpu_checks.problems import SHAPES, random_layer, random_weight
+from scripts.gpu_checks.problems import SHAPES, random_inputs, random_layer, random_weight
+from scripts.gpu_checks.tuning import CANDIDATES
 
 FORMATS = list(itertools.product((torch.bfloat16, torch.float16), (4, 8), (32, 64, 128)))
 # One format for each card: the default on the card that matters most, and the largest on the card with least room.
@@ -114,7 +115,7 @@ def faults(report, gpu):
         "has atomics, so its results can vary": report["atomics"],
         "overwrites the operands of an unfinished wgmma": report["races"],
     }
-    if report["kernel"] in ("_gate_up", "_down", "_linear", "_matmul"):
+    if report["kernel"] in ("_gate_up", "_down", "_linear", "_matmul", "_stream"):
         instruction = "HGMMA" if gpu.capability == 90 and report["kernel"] == "_matmul" else "HMMA"
         found |= {
             f"has no {instruction} in its loop": instruction not in loop,
@@ -148,6 +149,17 @@ def compile_shipped(gpu, dtype, bits, group_size, shape):
     yield from compile_solver(gpu, group_size)
 
 
+def compile_candidates(gpu, dtype, bits, group_size, shape, candidates=CANDIDATES):
+    """A report on each kernel of each candidate. One token, and more pairs than a chunk, have kernels of their own."""
+    layer = modules.TritonExperts(*random_layer(shape, bits=bits, group_size=group_size, dtype=dtype, device="meta"))
+    for candidate in candidates:
+        with compiling_for(gpu) as kernels:
+            for tokens in (1, 8) if candidate.plan.down.decodes else (4096,):
+                inputs = random_inputs(shape, tokens, dtype=dtype, device="meta")
+                candidate.run((layer.gate_up.weight, layer.down.weight), gpu, *inputs)
+        yield from ({"candidate": str(candidate), **inspect(kernel)} for kernel in dict.fromkeys(kernels))
+
+
 def compile_solver(gpu, group_size):
     """A report on each kernel of the solver. Sizes and bits are arguments, so these few are all there are."""
     grid = Grid(4, group_size, torch.bfloat16)
@@ -162,14 +174,15 @@ def compile_solver(gpu, group_size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("--all-formats", action="store_true", help="every dtype, width and group size on every card")
+    parser.add_argument("--candidates", action="store_true", help="the kernels of tuning.py, and not the shipped ones")
     parser.add_argument("--cards", nargs="+", choices=GPUS, default=list(GPUS))
     parser.add_argument("--shape", choices=SHAPES, default="Qwen3-30B-A3B")
     options = parser.parse_args()
-    faulty = False
+    faulty, compile_all = False, compile_candidates if options.candidates else compile_shipped
     for card in options.cards:
         for dtype, bits, group_size in FORMATS if options.all_formats else [SAMPLE[card]]:
             case = {"card": card, "triton": triton.__version__, "dtype": str(dtype), "bits": bits, "group": group_size}
-            for report in compile_shipped(GPUS[card], dtype, bits, group_size, SHAPES[options.shape]):
+            for report in compile_all(GPUS[card], dtype, bits, group_size, SHAPES[options.shape]):
                 found = faults(report, GPUS[card])
                 faulty |= bool(found)
                 print(json.dumps(case | report | {"faults": found}), flush=True)

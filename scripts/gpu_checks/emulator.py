@@ -71,8 +71,9 @@ def _launch(kernel, *args, **kwargs):
 
     def checked(method, mask_position):
         def access(builder, pointers, *rest, **options):
-            mask = rest[mask_position].data.astype(bool)  # a scalar comparison is spread out as integers
-            addresses = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
+            mask = rest[mask_position]
+            mask.data = mask.data.astype(bool)  # a scalar comparison is spread out as integers
+            addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
             if addresses.size and not any(low <= addresses.min() and addresses.max() < high for low, high in spans):
                 raise IndexError(f"{kernel.fn.__name__} reaches outside its tensors")
             return method(builder, pointers, *rest, **options)

@@ -45,7 +45,7 @@ class TorchBf16:
         return {"default": self._run}
 
     def _run(self, hidden, ids, weights):
-        order, _ = sort_pairs(ids, len(self.experts), 128)
+        order, _ = sort_pairs(ids, len(self.experts), 128, parts=8, overlaps=True)
         ends = torch.searchsorted(ids.flatten()[order], self.experts, right=True, out_int32=True)
         inner = silu_and_mul(torch._grouped_mm(hidden.index_select(0, order // ids.shape[1]), self.gate_up, ends))
         places = torch.empty_like(order)
@@ -75,7 +75,7 @@ class BlockAligned:
         gate_up, answers = hidden.new_empty(ids.numel(), 2 * self.inner), hidden.new_empty(ids.numel(), self.hidden)
         self.matmul(setting, self.weights[0], hidden, gate_up, align, weights)
         self.matmul(setting, self.weights[1], silu_and_mul(gate_up), answers, align, weights)
-        return weighted_sum(answers, weights)
+        return weighted_sum(answers, weights, overlaps=True)
 
     def _align(self, ids, block):
         blocks = min(ids.numel(), triton.cdiv(ids.numel() + self.experts * (block - 1), block))

@@ -1,79 +1,66 @@
-"""Our kernels as contenders: the shipped choice, and the other tiles worth timing."""
+"""Our kernels as contenders: the shipped choice, and the candidates that only a timing can promote."""
 
 import functools
 from dataclasses import astuple
+from types import ModuleType
+from typing import NamedTuple
 
-from moequant.kernels.gpu import tiles
-from moequant.kernels.gpu.modules import TritonExperts, run_experts
+from moequant.kernels.gpu import decode, grouped, tiles
+from moequant.kernels.gpu.modules import TritonExperts
 from moequant.kernels.gpu.tiles import Plan, Tile
+from scripts.gpu_checks.candidates import decode as lane_decode
+from scripts.gpu_checks.candidates import streaming
 
-GATE_UP = [
-    Tile(16, 8, 2 * c, w, s, (), r)
-    for c, w, s, r in [
-        (4, 4, 1, 80),
-        (4, 4, 1, None),
-        (2, 8, 1, 48),
-        (2, 8, 1, 64),
-        (2, 4, 2, 80),
-        (2, 4, 1, 64),
-        (1, 4, 2, 48),
-        (1, 8, 2, 48),
-        (1, 16, 1, 32),
-        (2, 2, 2, 80),
-        (4, 2, 1, 96),
-        (1, 4, 1, 40),
-    ]
-]
-DOWN = [
-    Tile(16, 8, 2 * c, w, s, (), r)
-    for c, w, s, r in [
-        (3, 16, 1, 64),
-        (3, 16, 2, 128),
-        (2, 8, 1, 64),
-        (2, 8, 2, 96),
-        (2, 16, 2, 96),
-        (2, 16, 1, 64),
-        (2, 32, 1, 64),
-        (1, 32, 2, 64),
-        (1, 16, 2, 64),
-        (4, 8, 2, 128),
-        (4, 16, 1, 96),
-        (2, 4, 2, 96),
-    ]
-]
-GROUPED = [
-    Tile(*fields)
-    for fields in [
-        (64, 16, 2, 4, 3),
-        (64, 16, 4, 4, 3),
-        (128, 32, 4, 4, 3, (16,)),
-        (128, 8, 4, 4, 1, (), 80, True),
-        (64, 8, 2, 4, 1, (), 64, True),
-        (128, 16, 2, 4, 1, (8,), 96, True),
-        (256, 16, 4, 4, 1, (8,), 128, True),
-        (128, 32, 2, 4, 1, (8, 16), 128, True),
-        (256, 16, 2, 4, 3),
-        (256, 32, 2, 4, 3, (16,)),
-        (64, 16, 2, 4, 6),
-        (128, 16, 2, 4, 4),
-        (128, 16, 2, 8, 4),
-        (256, 16, 2, 8, 3),
-        (64, 32, 2, 4, 4, (16,)),
-        (128, 32, 2, 4, 3, (16,)),
-        (128, 32, 2, 8, 4, (16,)),
-        (256, 32, 2, 8, 3, (16,)),
-        (128, 64, 2, 4, 3, (16, 32)),
-        (128, 64, 2, 8, 3, (16, 32)),
-        (256, 64, 2, 8, 3, (16, 32), 128),
-        (128, 96, 2, 8, 3, (32, 64), 128),
-        (128, 96, 2, 4, 3, (32, 64)),
-        (128, 128, 2, 4, 3, (32, 64, 96)),
-        (128, 128, 2, 8, 2, (32, 64, 96), 128),
-        (256, 128, 2, 8, 4, (32, 64, 96)),
-        (256, 128, 2, 16, 4, (32, 64, 96)),
-        (128, 256, 2, 8, 3, (64, 128, 160, 192)),
-        (256, 160, 2, 8, 3, (32, 64, 96, 128)),
-    ]
+
+class Candidate(NamedTuple):
+    kernels: ModuleType  # with a function `experts`
+    plan: Plan
+
+    def __str__(self):
+        tiles = " ".join(dict.fromkeys(str(astuple(tile)) for tile in self.plan[:2]))
+        return f"{self.kernels.__name__.split('.', 2)[-1]} {tiles}"
+
+    def run(self, layer, gpu, hidden, ids, weights):
+        return self.kernels.experts(hidden, ids, weights, *layer, self.plan, gpu)
+
+
+def _lane_tile(steps, warps, stages, registers):
+    """Told of a register limit, ptxas uses it to issue loads early. Otherwise it asks for each just before its use."""
+    return Tile(16, 8, 2 * steps, warps, stages, registers=registers)
+
+
+def _sorted(kernels, *fields):
+    return Candidate(kernels, Plan(Tile(*fields), Tile(*fields), overlaps=True, sort_parts=8))
+
+
+# The two decode launches are independent, so each is varied beside the first tile of the other.
+_GATE_UP = (2, 4, 2, 80), (4, 4, 1, 80), (2, 8, 1, 64), (2, 4, 1, 64), (1, 4, 2, 56), (1, 8, 2, 56), (2, 2, 2, 80)
+_DOWN = (2, 16, 2, 128), (3, 16, 1, 128), (2, 8, 1, 80), (2, 8, 2, 128), (1, 32, 2, 64), (1, 16, 2, 64), (2, 4, 2, 128)
+_ONE_WAVE = Tile(16, 8, 2, 4, 3)  # three stages, so that all the programs of one token fit on the card at once
+
+# The fields are rows, tokens, blocks, warps, stages, narrower widths and registers.
+CANDIDATES = [
+    Candidate(decode, Plan(_ONE_WAVE, tiles.WIDE)),
+    *(Candidate(lane_decode, Plan(_lane_tile(*each), _lane_tile(*_DOWN[0]))) for each in _GATE_UP),
+    *(Candidate(lane_decode, Plan(_lane_tile(*_GATE_UP[0]), _lane_tile(*each))) for each in _DOWN[1:]),
+    _sorted(streaming, 128, 8, 4, 4, 1, (), 96),
+    _sorted(streaming, 64, 8, 2, 4, 1, (), 64),
+    _sorted(streaming, 128, 16, 2, 4, 1, (8,), 96),
+    _sorted(streaming, 128, 32, 2, 4, 1, (8, 16), 168),
+    _sorted(grouped, 64, 16, 2, 4, 4),
+    _sorted(grouped, 128, 16, 2, 4, 4),
+    _sorted(grouped, 128, 16, 2, 8, 4),
+    _sorted(grouped, 64, 32, 2, 4, 4, (16,)),
+    _sorted(grouped, 128, 32, 2, 4, 3, (16,)),
+    _sorted(grouped, 256, 32, 2, 8, 3, (16,)),
+    _sorted(grouped, 128, 64, 2, 4, 3, (16, 32)),
+    _sorted(grouped, 128, 64, 2, 8, 3, (16, 32)),
+    _sorted(grouped, 128, 96, 2, 8, 3, (32, 64), 128),
+    _sorted(grouped, 128, 96, 2, 4, 3, (32, 64)),
+    _sorted(grouped, 128, 128, 2, 4, 3, (32, 64, 96)),
+    _sorted(grouped, 256, 128, 2, 8, 4, (32, 64, 96)),
+    _sorted(grouped, 256, 128, 2, 16, 4, (32, 64, 96)),
+    _sorted(grouped, 128, 256, 2, 8, 3, (64, 128, 160, 192)),
 ]
 
 
@@ -88,7 +75,7 @@ class Moequant:
 
 
 class Candidates:
-    """A slice of the other tiles, each at the token counts where it could win."""
+    """A slice of the candidates, each at the token counts where it could win."""
 
     def __init__(self, part, gate_up, down, vllm):
         module, self.part, self.gpu = TritonExperts(gate_up, down), part, tiles.describe(down.words.device)
@@ -96,17 +83,9 @@ class Candidates:
 
     def variants(self, tokens, top_k):
         gate_up, down = self.layer
-        shipped = tiles.for_experts(self.gpu, tokens, top_k, len(down.words), gate_up.strips, down.strips)
-        if shipped.down.decodes:  # its two launches are independent, so each is varied alone
-            plans = [Plan(tile, shipped.down) for tile in GATE_UP[self.part]]
-            plans += [Plan(shipped.gate_up, tile) for tile in DOWN[self.part]]
-        else:
-            width = shipped.down.tokens
-            plans = [Plan(tile, tile) for tile in GROUPED[self.part] if width / 2 <= tile.tokens <= 4 * width]
+        shipped = tiles.for_experts(self.gpu, tokens, top_k, len(down.words), gate_up.strips, down.strips).down
         return {
-            f"gate_up {astuple(plan.gate_up)} down {astuple(plan.down)}": functools.partial(self._run, plan)
-            for plan in plans
+            str(each): functools.partial(each.run, self.layer, self.gpu)
+            for each in CANDIDATES[self.part]
+            if each.plan.down.decodes == shipped.decodes and 0.5 <= each.plan.down.tokens / shipped.tokens <= 4
         }
-
-    def _run(self, plan, hidden, ids, weights):
-        return run_experts(hidden, ids, weights, *self.layer, plan)

@@ -133,11 +133,13 @@ def test_linear_with_a_bias_at_sizes_that_fill_no_tile(gpu, tile):
     assert worst_error(actual, ReferenceLinear(weight, bias)(x)) < TOLERANCE[x.dtype]
 
 
-@pytest.mark.parametrize(("pairs", "experts", "tile_tokens"), [(1, 1, 16), (5000, 3, 16), (40, 33, 32)])
-def test_the_sort_is_stable_and_its_tiles_cover_it(gpu, pairs, experts, tile_tokens):
+@pytest.mark.parametrize(
+    ("pairs", "experts", "tile_tokens", "parts"), [(1, 1, 16, 8), (5000, 3, 16, 1), (5001, 3, 96, 2), (40, 33, 32, 1)]
+)
+def test_the_sort_is_stable_and_its_tiles_cover_it(gpu, pairs, experts, tile_tokens, parts):
     ids = torch.randint(experts, (pairs, 1), device=gpu)
     ids[: pairs * 3 // 4] = experts - 1
-    order, table = sorting.sort_pairs(ids, experts, tile_tokens)
+    order, table = sorting.sort_pairs(ids, experts, tile_tokens, parts)
     expected = ids.flatten().sort(stable=True)
     assert torch.equal(order.long(), expected.indices)
     covered = [(expert, place) for expert, start, end in table.tolist() for place in range(start, end)]
@@ -145,7 +147,7 @@ def test_the_sort_is_stable_and_its_tiles_cover_it(gpu, pairs, experts, tile_tok
     assert (table[:, 2] - table[:, 1]).max() <= tile_tokens
 
 
-@pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (8, 2), (9, 4), (4096, 5)])
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (8, 2), (9, 4), (4096, 4)])
 @pytest.mark.parametrize("experts", [8, 256])
 def test_launches_are_few_and_need_no_values_on_the_host(tokens, launches, experts):
     """Tensors on the meta device have no values, so any attempt to read one back would fail."""

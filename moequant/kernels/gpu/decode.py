@@ -15,18 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moequant.kernels.gpu.lanes import (
-    STEP,
-    TOKENS,
-    add_steps,
-    load_inputs,
-    load_steps,
-    place_by_lane,
-    sum_warps,
-    zero_sums,
-)
-from moequant.kernels.gpu.launching import overlap_options, wait_for_inputs
-from moequant.kernels.gpu.layout import STRIP, Repacked, swiglu
+from moequant.kernels.gpu.launching import wait_for_inputs
+from moequant.kernels.gpu.layout import BLOCK, STRIP, Repacked, load_blocks, swiglu
 from moequant.kernels.gpu.tiles import Gpu, Plan, Tile
 from moequant.kernels.slots import Slots, slot_table
 
@@ -43,14 +33,18 @@ def experts(
         )
         return out
     (tokens, top_k), pairs = ids.shape, ids.numel()
-    inner = hidden.new_empty(pairs, TOKENS.value, down.columns)  # [leading pair, token, I]
-    chosen = ids.new_empty(1 + pairs, dtype=torch.int32) if tokens > 1 else None  # one token's pairs all lead
+    inner = hidden.new_empty(pairs, plan.gate_up.tokens, down.columns)  # [leading pair, token, I]
+    chosen = ids.new_empty(1 + pairs, dtype=torch.int32)
     out = torch.empty_like(hidden)
+    overlap = gpu.capability >= 90  # the second launch starts up while the first drains
     _gate_up[gate_up.strips, pairs](
         hidden, ids, weights, inner, chosen, tokens, top_k,
-        SLOTS=triton.next_power_of_2(top_k), **_arguments(gate_up, plan.gate_up, gpu),
+        SLOTS=max(8, triton.next_power_of_2(top_k)), OVERLAP=overlap, **_arguments(gate_up, plan.gate_up, gpu),
     )  # fmt: skip
-    _down[(down.strips,)](inner, ids, chosen, out, tokens, top_k, **_arguments(down, plan.down, gpu))
+    arguments = _arguments(down, plan.down, gpu)
+    # Triton gives half of the stages to the load that finds the expert, so the weights need twice as many.
+    arguments["num_stages"] = 2 * arguments["num_stages"] - 1
+    _down[(down.strips,)](inner, chosen, out, tokens, OVERLAP=overlap, launch_pdl=overlap, **arguments)
     return out
 
 
@@ -61,49 +55,37 @@ def linear(x: Tensor, weight: Repacked, bias: Tensor | None, tile: Tile, gpu: Gp
 
 
 def _arguments(weight: Repacked, tile: Tile, gpu: Gpu) -> dict[str, Any]:
-    shape = {"WARPS": tile.warps, "COUNT": tile.blocks // 2, "AHEAD": tile.stages > 1, "num_warps": tile.warps}
-    return {**shape, "num_stages": 1, "maxnreg": tile.registers, **weight.arguments(), **overlap_options(gpu)}
+    return {"WARPS": tile.warps, "TOKENS": tile.tokens, **weight.arguments(), **tile.options(gpu, weight.bits)}
 
 
 @triton.jit(do_not_specialize=["tokens", "top_k"])
 def _gate_up(  # type: ignore[no-untyped-def]
     hidden, ids, weights, inner, chosen, tokens, top_k, words, scales,
     N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SLOTS: tl.constexpr,
-    WARPS: tl.constexpr, COUNT: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
+    TOKENS: tl.constexpr, WARPS: tl.constexpr, UNROLL: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     strip, pair = tl.program_id(0), tl.program_id(1)
-    token, lane_token = tl.arange(0, TOKENS), tl.arange(0, 32 * WARPS) // 4 % TOKENS
     wait_for_inputs(OVERLAP)
+    if strip + pair == 0:
+        list_chosen(ids, chosen, tokens * top_k, top_k, TOKENS * SLOTS)
+
+    token, slot = tl.arange(0, TOKENS), tl.arange(0, SLOTS)
+    other = token[:, None] * top_k + slot[None, :]
+    exists = (token < tokens)[:, None] & (slot < top_k)[None, :]
     expert = tl.load(ids + pair)
-    if chosen is None:
-        leads, token_bits = True, 1
-        weight = tl.load(weights + pair).to(tl.float32) + tl.zeros([TOKENS], tl.float32)
-    else:
-        if strip + pair == 0:
-            _list_chosen(ids, chosen, tokens * top_k, top_k, TOKENS * SLOTS)
-        slot = tl.arange(0, SLOTS)
-        other = token[:, None] * top_k + slot[None, :]
-        exists = (token < tokens)[:, None] & (slot < top_k)[None, :]
-        same = tl.load(ids + other, exists, -1) == expert
-        weight = tl.sum(tl.where(same, tl.load(weights + other, exists, 0.0).to(tl.float32), 0.0), 1)
-        token_bits = tl.reduce_or(
-            (same.to(tl.int32) << token[:, None] | (same & (other < pair)).to(tl.int32) << TOKENS).reshape(
-                TOKENS * SLOTS
-            ),
-            0,
-        )
-        leads = token_bits >> TOKENS == 0
-    if leads:
+    same = tl.load(ids + other, exists, -1) == expert
+    other_weight = tl.load(weights + other, exists, 0.0).to(tl.float32)
+    first = tl.min(tl.where(same, other, TOKENS * SLOTS), 1)  # [TOKENS]
+    if tl.min(first) == pair:
+        routed = first < TOKENS * SLOTS
         weight_strip = expert.to(tl.int32) * tl.num_programs(0) + strip
-        row = hidden + tl.where(token_bits >> lane_token & 1 != 0, lane_token, pair // top_k) * K
-        products = _strip_matmul(row, words, scales, weight_strip, K, BITS, GROUP, COUNT, AHEAD, False)
-        neuron = strip * 8 + tl.arange(0, 8)[:, None]
-        at = inner + (pair * TOKENS + token[None, :]) * (N // 2) + place_by_lane(neuron)
-        tl.store(at, swiglu(products) * weight[None, :], (token_bits >> token & 1 != 0)[None, :])
+        products = _strip_matmul(hidden, routed, words, scales, weight_strip, K, BITS, GROUP, WARPS, UNROLL)
+        values = swiglu(products) * tl.sum(tl.where(same, other_weight, 0.0), 1)[None, :]
+        _store(inner + pair * TOKENS * (N // 2), values, routed, N // 2)
 
 
 @triton.jit
-def _list_chosen(ids, chosen, pairs, top_k, PAIRS: tl.constexpr):  # type: ignore[no-untyped-def]
+def list_chosen(ids, chosen, pairs, top_k, PAIRS: tl.constexpr):  # type: ignore[no-untyped-def]
     """Write the number of distinct experts, and then for each: expert << 16 | leading pair << 8 | a bit per token."""
     pair = tl.arange(0, PAIRS)
     expert = tl.load(ids + pair, pair < pairs, -1).to(tl.int32)
@@ -116,101 +98,80 @@ def _list_chosen(ids, chosen, pairs, top_k, PAIRS: tl.constexpr):  # type: ignor
     tl.store(chosen + tl.cumsum(leads.to(tl.int32)), expert << 16 | pair << 8 | token_bits, leads)
 
 
-@triton.jit(do_not_specialize=["tokens", "top_k"])
+@triton.jit(do_not_specialize=["tokens"])
 def _down(  # type: ignore[no-untyped-def]
-    inner, ids, chosen, out, tokens, top_k, words, scales,
+    inner, chosen, out, tokens, words, scales,
     N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-    WARPS: tl.constexpr, COUNT: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
+    TOKENS: tl.constexpr, WARPS: tl.constexpr, UNROLL: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Each warp takes every WARPS-th *share*, which is COUNT steps of one chosen expert."""
-    SHARES: tl.constexpr = (K + COUNT * STEP - 1) // (COUNT * STEP)  # in each expert
-    thread = tl.arange(0, 32 * WARPS)
-    share, lane_token = thread // 32, thread // 4 % TOKENS
-    if chosen is None:
-        count = top_k
-    else:
-        wait_for_inputs(OVERLAP)
-        count = tl.load(chosen)
-    entry = _entry(ids, chosen, share // SHARES, count)
-    next_entry = _entry(ids, chosen, (share + WARPS) // SHARES, count)
-    weights = _load_share(words, scales, entry, share % SHARES, K, BITS, GROUP, COUNT)
-    if chosen is None:  # its first weights are on their way while the first launch still runs
-        wait_for_inputs(OVERLAP)
-    sums = zero_sums(32 * WARPS)
-    for _ in range(0, count * SHARES, WARPS):
-        row = inner + ((entry >> 8 & 255) * TOKENS + lane_token) * K
-        inputs = load_inputs(row, share % SHARES * COUNT, entry >> lane_token & 1 != 0, K, COUNT, True)
-        share += WARPS
-        entry, next_entry = next_entry, _entry(ids, chosen, (share + WARPS) // SHARES, count)
-        if AHEAD:
-            next_weights = _load_share(words, scales, entry, share % SHARES, K, BITS, GROUP, COUNT)
-        sums = add_steps(sums, weights, inputs, scales.dtype.element_ty, BITS, GROUP)
-        weights = next_weights if AHEAD else _load_share(words, scales, entry, share % SHARES, K, BITS, GROUP, COUNT)
-    _store(out, sum_warps(sums), tokens, N)
-
-
-@triton.jit
-def _entry(ids, chosen, place, count):  # type: ignore[no-untyped-def]
-    """As `_list_chosen` writes it, or 0 past the end."""
-    if chosen is None:
-        return tl.where(place < count, tl.load(ids + place, place < count).to(tl.int32) << 16 | place << 8 | 1, 0)
-    else:
-        return tl.load(chosen + 1 + place, place < count, 0)
-
-
-@triton.jit
-def _load_share(  # type: ignore[no-untyped-def]
-    words, scales, entry, share, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, COUNT: tl.constexpr
-):
-    strip = (entry >> 16) * tl.num_programs(0) + tl.program_id(0)
-    return load_steps(words, scales, strip, share * COUNT, entry != 0, K, BITS, GROUP, COUNT)
+    wait_for_inputs(OVERLAP)  # for the whole of the first launch and its writes
+    STEPS: tl.constexpr = (K + UNROLL * BLOCK - 1) // (UNROLL * BLOCK)  # in each expert
+    SPLIT: tl.constexpr = min(WARPS, STEPS & -STEPS)  # warps that share an expert
+    TURNS: tl.constexpr = STEPS // SPLIT
+    token, warp = tl.arange(0, TOKENS), tl.arange(0, WARPS)
+    count = tl.load(chosen)
+    sums = tl.zeros([WARPS, STRIP, TOKENS], tl.float32)
+    # One flat loop, so that the copy pipeline runs on from each set of experts into the next.
+    for turn in range(tl.cdiv(count, WARPS // SPLIT) * TURNS):
+        place = turn // TURNS * (WARPS // SPLIT) + warp // SPLIT
+        entry = tl.load(chosen + 1 + place, place < count, 0)
+        strip = (entry >> 16) * tl.num_programs(0) + tl.program_id(0)
+        rows = inner + ((entry >> 8 & 255)[:, None] * TOKENS + token[None, :]) * K
+        routed = (entry[:, None] >> token[None, :] & 1) != 0
+        step = turn % TURNS * SPLIT + warp % SPLIT
+        sums = _add_step(sums, rows, routed, words, scales, strip, step, entry != 0, K, BITS, GROUP, UNROLL)
+    _store(out, tl.sum(sums, 0), token < tokens, N)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _linear(  # type: ignore[no-untyped-def]
     x, bias, out, tokens, words, scales,
     N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-    WARPS: tl.constexpr, COUNT: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
+    TOKENS: tl.constexpr, WARPS: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     strip, first = tl.program_id(0), tl.program_id(1).to(tl.int64) * TOKENS
-    row = x + tl.minimum(first + tl.arange(0, 32 * WARPS) // 4 % TOKENS, tokens - 1) * K
-    products = _strip_matmul(row, words, scales, strip, K, BITS, GROUP, COUNT, AHEAD, OVERLAP)
+    exists = first + tl.arange(0, TOKENS) < tokens
+    products = _strip_matmul(x + first * K, exists, words, scales, strip, K, BITS, GROUP, WARPS, UNROLL)
     if bias is not None:
-        output = strip * STRIP + tl.arange(0, STRIP)
-        products += tl.load(bias + output, output < N, 0.0).to(tl.float32)[:, None]
-    _store(out + first * N, products, tokens - first, N)
+        row = strip * STRIP + tl.arange(0, STRIP)
+        products += tl.load(bias + row, row < N, 0.0).to(tl.float32)[:, None]
+    _store(out + first * N, products, exists, N)
 
 
 @triton.jit
 def _strip_matmul(  # type: ignore[no-untyped-def]
-    row, words, scales, strip,
-    K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, COUNT: tl.constexpr, AHEAD: tl.constexpr,
-    WAIT: tl.constexpr,
+    x, wanted, words, scales, strip,
+    K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, WARPS: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """[16, 8]: one strip times the tokens at each lane's `row`. With WAIT, weights are fetched before they exist."""
-    THREADS: tl.constexpr = row.shape[0]
-    STEPS: tl.constexpr = (K + STEP - 1) // STEP
-    STRIDE: tl.constexpr = THREADS // 32 * COUNT
-    first = tl.arange(0, THREADS) // 32 * COUNT
-    weights = load_steps(words, scales, strip, first, first < STEPS, K, BITS, GROUP, COUNT)
-    wait_for_inputs(WAIT)
-    sums = zero_sums(THREADS)
-    for _ in range(0, STEPS, STRIDE):
-        live = tl.full([THREADS], True, tl.int1) if STEPS % STRIDE == 0 else first < STEPS
-        inputs = load_inputs(row, first, live, K, COUNT, False)
-        first += STRIDE
-        if AHEAD and STRIDE < STEPS:
-            next_weights = load_steps(words, scales, strip, first, first < STEPS, K, BITS, GROUP, COUNT)
-        sums = add_steps(sums, weights, inputs, scales.dtype.element_ty, BITS, GROUP)
-        if STRIDE < STEPS:
-            weights = (
-                next_weights if AHEAD else load_steps(words, scales, strip, first, first < STEPS, K, BITS, GROUP, COUNT)
-            )
-    return sum_warps(sums)
+    """[16, TOKENS]: one strip times the rows of x [TOKENS, K] that are `wanted` [TOKENS]."""
+    TOKENS: tl.constexpr = wanted.shape[0]
+    STEPS: tl.constexpr = (K + UNROLL * BLOCK - 1) // (UNROLL * BLOCK)
+    rows = (x + tl.arange(0, TOKENS) * K)[None, :]
+    strips = strip + tl.zeros([WARPS], tl.int32)
+    sums = tl.zeros([WARPS, STRIP, TOKENS], tl.float32)
+    for first in range(0, STEPS, WARPS):
+        step = first + tl.arange(0, WARPS)
+        sums = _add_step(sums, rows, wanted[None, :], words, scales, strips, step, step < STEPS, K, BITS, GROUP, UNROLL)
+    return tl.sum(sums, 0)
 
 
 @triton.jit
-def _store(out, values, tokens, N: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Write this program's `values` [16, 8] into out [tokens, N]."""
-    row, token = tl.program_id(0) * STRIP + tl.arange(0, STRIP)[:, None], tl.arange(0, TOKENS)[None, :]
-    tl.store(out + token * N + row, values, (token < tokens) & (row < N))
+def _add_step(  # type: ignore[no-untyped-def]
+    sums, rows, wanted, words, scales, strip, step, live,
+    K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, UNROLL: tl.constexpr,
+):  # fmt: skip
+    """Add UNROLL blocks to each warp's sums [WARPS, 16, TOKENS]. `rows` and `wanted` broadcast to [WARPS, TOKENS]."""
+    column = (step[:, None] * (UNROLL * BLOCK) + tl.arange(0, BLOCK)[None, :])[:, None, :]
+    for i in tl.static_range(UNROLL):
+        inside = live[:, None, None] if K % (UNROLL * BLOCK) == 0 else column + i * BLOCK < K
+        x = tl.load(rows[:, :, None] + column + i * BLOCK, wanted[:, :, None] & inside, 0.0)
+        w = load_blocks(words, scales, strip, step * UNROLL, i, live, K, BITS, GROUP)
+        sums = tl.dot(w, x.permute(0, 2, 1), sums)
+    return sums
+
+
+@triton.jit
+def _store(out, values, wanted, N: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Write this program's `values` [rows, TOKENS] into out [TOKENS, N]."""
+    row = tl.program_id(0) * values.shape[0] + tl.arange(0, values.shape[0])[:, None]
+    tl.store(out + tl.arange(0, values.shape[1])[None, :] * N + row, values, wanted[None, :] & (row < N))

@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moequant.kernels.gpu import streaming
 from moequant.kernels.gpu import tiles as tiling
 from moequant.kernels.gpu.launching import overlap_options, wait_for_inputs
 from moequant.kernels.gpu.layout import BLOCK, STRIP, Repacked, load_blocks, swiglu
@@ -28,16 +27,13 @@ def experts(
     slots: Slots | None = None,
 ) -> Tensor:  # fmt: skip
     top_k, pairs = ids.shape[1], ids.numel()
-    order, all_tiles = sort_pairs(ids, slots.experts if slots else len(gate_up.words), plan.gate_up.tokens)
+    count = slots.experts if slots else len(gate_up.words)
+    order, all_tiles = sort_pairs(ids, count, plan.gate_up.tokens, plan.sort_parts, plan.overlaps)
     inner, answers = hidden.new_empty(pairs, down.columns), hidden.new_empty(pairs, down.rows)
     for tiles in _tiles_by_turn(all_tiles, slots) if slots else [all_tiles]:
-        if plan.down.streams:
-            streaming.launch(hidden, gate_up, inner, plan.gate_up, gpu, order, tiles, top_k, gated=True)
-            streaming.launch(inner, down, answers, plan.down, gpu, order, tiles)
-            continue
-        _launch(hidden, gate_up, inner, plan.gate_up, gpu, len(tiles), order, tiles, top_k, gated=True)
-        _launch(inner, down, answers, plan.down, gpu, len(tiles), order, tiles)
-    return weighted_sum(answers, weights)
+        _launch(hidden, gate_up, inner, plan.gate_up, gpu, len(tiles), order, tiles, top_k, True, plan.overlaps)
+        _launch(inner, down, answers, plan.down, gpu, len(tiles), order, tiles, overlaps=plan.overlaps)
+    return weighted_sum(answers, weights, plan.overlaps)
 
 
 def _tiles_by_turn(tiles: Tensor, slots: Slots) -> Iterator[Tensor]:
@@ -48,7 +44,7 @@ def _tiles_by_turn(tiles: Tensor, slots: Slots) -> Iterator[Tensor]:
         yield torch.stack((slot.clamp(min=0), start, torch.where(slot < 0, start, end)), 1)
 
 
-def weighted_sum(answers: Tensor, weights: Tensor) -> Tensor:
+def weighted_sum(answers: Tensor, weights: Tensor, overlaps: bool = False) -> Tensor:
     """[T, H] from answers [T k, H] and weights [T, k].
 
     A launch of its own, since a token's answers come from different programs, and atomics would add them in any order.
@@ -56,7 +52,8 @@ def weighted_sum(answers: Tensor, weights: Tensor) -> Tensor:
     (tokens, top_k), width = weights.shape, answers.shape[1]
     out = answers.new_empty(tokens, width)
     grid = tokens, triton.cdiv(width, SUM_COLUMNS.value)
-    _weighted_sum[grid](answers, weights, out, top_k, width, **overlap_options(tiling.describe(answers.device)))
+    options = overlap_options(tiling.describe(answers.device), overlaps)
+    _weighted_sum[grid](answers, weights, out, top_k, width, **options)
     return out
 
 
@@ -68,12 +65,13 @@ def linear(x: Tensor, weight: Repacked, bias: Tensor | None, tile: Tile, gpu: Gp
 
 def _launch(
     x: Tensor, weight: Repacked, out: Tensor, tile: Tile, gpu: Gpu, tile_count: int, order: Tensor | None = None,
-    tiles: Tensor | None = None, top_k: int = 1, gated: bool = False, bias: Tensor | None = None,
+    tiles: Tensor | None = None, top_k: int = 1, gated: bool = False, overlaps: bool = False,
+    bias: Tensor | None = None,
 ) -> None:  # fmt: skip
     widths = (0, *(tile.narrower if tiles is not None else ()), tile.tokens)
     _matmul[(tile_count * triton.cdiv(weight.rows, tile.rows),)](
         x, out, order, tiles, bias, len(x), top_k, GATED=gated, ROWS=tile.rows, WIDTHS=widths,
-        **weight.arguments(), **tile.options(gpu, weight.bits), **overlap_options(gpu),
+        **weight.arguments(), **tile.options(gpu, weight.bits) | overlap_options(gpu, overlaps),
     )  # fmt: skip
 
 
@@ -124,12 +122,7 @@ def _tile_matmul(  # type: ignore[no-untyped-def]
         more_inputs = _input_rows(x, order, top_k, more_place, end, K, GATED)
     for first in range(0, (K + BLOCK - 1) // BLOCK, UNROLL):
         for i in tl.static_range(UNROLL):
-            live = (
-                strip < STRIPS
-                if UNROLL == 2 or K % (UNROLL * BLOCK) == 0
-                else (strip < STRIPS) & ((first + i) * BLOCK < K)
-            )
-            w = load_blocks(words, scales, expert * STRIPS + strip, first, i, live, K, BITS, GROUP)
+            w = load_blocks(words, scales, expert * STRIPS + strip, first, i, strip < STRIPS, K, BITS, GROUP)
             sums = _add_block(sums, w, inputs, place < end, first + i, K, UNROLL)
             if SECOND:
                 more_sums = _add_block(more_sums, w, more_inputs, more_place < end, first + i, K, UNROLL)

@@ -10,8 +10,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from moequant.kernels.gpu.tiles import Gpu
 
 
-def overlap_options(gpu: Gpu) -> dict[str, bool]:
-    overlap = gpu.capability >= 90
+def overlap_options(gpu: Gpu, wanted: bool = True) -> dict[str, bool]:
+    overlap = wanted and gpu.capability >= 90
     return {"OVERLAP": overlap, "launch_pdl": overlap, "enable_fp_fusion": True}
 
 

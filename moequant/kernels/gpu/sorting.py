@@ -8,12 +8,13 @@ from torch import Tensor
 from moequant.kernels.gpu import tiles as tiling
 from moequant.kernels.gpu.launching import overlap_options, wait_for_inputs
 
-CHUNK = tl.constexpr(1024)
-PARTS = tl.constexpr(8)  # of more pairs than a chunk: a first launch counts each, and the second places each
+CHUNK = tl.constexpr(2048)
 GRAIN = tl.constexpr(32)  # an expert's tiles are about equal, and all but its last hold a multiple of this
 
 
-def sort_pairs(ids: Tensor, experts: int, tile_tokens: int) -> tuple[Tensor, Tensor]:
+def sort_pairs(
+    ids: Tensor, experts: int, tile_tokens: int, parts: int = 1, overlaps: bool = False
+) -> tuple[Tensor, Tensor]:
     """The pairs' numbers [T k] in order of expert, and tiles [n, 3] of (expert, start, end) that cover that order.
 
     n is the most that any routing can need. The tiles left over have start = end.
@@ -21,12 +22,14 @@ def sort_pairs(ids: Tensor, experts: int, tile_tokens: int) -> tuple[Tensor, Ten
     pairs, bins = ids.numel(), max(32, triton.next_power_of_2(experts))
     tile_count = (pairs + min(experts, pairs) * (tile_tokens - 1)) // tile_tokens
     order, tiles = ids.new_empty(pairs, dtype=torch.int32), ids.new_empty(tile_count, 3, dtype=torch.int32)
-    options = overlap_options(tiling.describe(ids.device))
-    counts, parts = None, 1
-    if pairs > CHUNK.value:
-        counts, parts = order.new_empty(PARTS.value, bins), PARTS.value
+    options = overlap_options(tiling.describe(ids.device), overlaps)
+    counts, parts = None, parts if pairs > CHUNK.value else 1
+    if parts > 1:
+        counts = order.new_empty(parts, bins)
         _count[(parts,)](ids, counts, pairs, bins, num_warps=32, **options)
-    _sort[experts, parts](ids, counts, order, tiles, pairs, tile_tokens, tile_count, bins, num_warps=8, **options)
+    _sort[experts, parts](
+        ids, counts, order, tiles, pairs, tile_tokens, tile_count, bins, parts, num_warps=8, **options
+    )
     return order, tiles
 
 
@@ -37,25 +40,26 @@ def _part(pairs, AXIS: tl.constexpr):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _histogram(ids, first, end, BINS: tl.constexpr):  # type: ignore[no-untyped-def]
-    pair = first + tl.arange(0, CHUNK)
-    return tl.histogram(tl.load(ids + pair, pair < end, 0).to(tl.int32), BINS, mask=pair < end)
+def _histogram(ids, begin, end, BINS: tl.constexpr):  # type: ignore[no-untyped-def]
+    total = tl.zeros([BINS], tl.int32)
+    for first in range(begin, end, CHUNK):
+        pair = first + tl.arange(0, CHUNK)
+        total += tl.histogram(tl.load(ids + pair, pair < end, 0).to(tl.int32), BINS, mask=pair < end)
+    return total
 
 
 @triton.jit(do_not_specialize=["pairs"])
 def _count(ids, counts, pairs, BINS: tl.constexpr, OVERLAP: tl.constexpr):  # type: ignore[no-untyped-def]
     wait_for_inputs(OVERLAP)
     begin, end = _part(pairs, 0)
-    total = tl.zeros([BINS], tl.int32)
-    for first in range(begin, end, CHUNK):
-        total += _histogram(ids, first, end, BINS)
-    tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), total)
+    tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), _histogram(ids, begin, end, BINS))
 
 
 @triton.jit(do_not_specialize=["pairs", "tile_tokens", "tile_count"])
 def _sort(  # type: ignore[no-untyped-def]
-    ids, counts, order, tiles, pairs, tile_tokens, tile_count, BINS: tl.constexpr, OVERLAP: tl.constexpr
-):
+    ids, counts, order, tiles, pairs, tile_tokens, tile_count,
+    BINS: tl.constexpr, PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     """A program places one expert's pairs of one part. The counts tell it where, so none waits for another."""
     expert, part, bins = tl.program_id(0), tl.program_id(1), tl.arange(0, BINS)
     wait_for_inputs(OVERLAP)

@@ -30,12 +30,11 @@ class Tile:
 
     rows: int  # of the weight; with 16, one strip, the warps share out its columns instead
     tokens: int
-    blocks: int  # of 64 columns, for each warp in each turn of the loop: 1 or 2
+    blocks: int  # of 64 columns, for each warp in each turn of the loop
     warps: int
     stages: int  # of the copy pipeline
     narrower: tuple[int, ...] = ()  # token counts with a loop of their own, for experts that do not fill the tile
     registers: int | None = None  # a limit for each thread, so that more programs fit on a multiprocessor
-    streams: bool = False
 
     @property
     def decodes(self) -> bool:
@@ -54,6 +53,7 @@ class Tile:
             "num_warps": self.warps,
             "num_stages": min(self.stages, fitting),
             "maxnreg": self.registers,
+            "enable_fp_fusion": True,
         }
 
 
@@ -62,14 +62,14 @@ class Plan(NamedTuple):
 
     gate_up: Tile
     down: Tile
+    overlaps: bool = False  # whether each launch over sorted pairs starts up while the one before it drains
+    sort_parts: int = 1  # a power of two; with more than one, a launch of its own counts them side by side
 
 
 # Two blocks a turn, always. Around a single dot, Triton 3.6 overwrites weights that an unfinished wgmma is still
 # reading, and for mma.sync it spreads the warps along the tokens, which sends the weights through shared memory again.
-NARROW = Tile(rows=16, tokens=DECODE_TOKENS, blocks=4, warps=4, stages=2, registers=80)
-WIDE = Tile(
-    rows=16, tokens=DECODE_TOKENS, blocks=4, warps=16, stages=2, registers=128
-)  # when there are few strips to go round
+NARROW = Tile(rows=16, tokens=DECODE_TOKENS, blocks=2, warps=4, stages=4)
+WIDE = Tile(rows=16, tokens=DECODE_TOKENS, blocks=2, warps=8, stages=4)  # when there are few strips to go round
 SMALL_GROUPED = (
     Tile(rows=64, tokens=16, blocks=2, warps=4, stages=4),
     Tile(rows=128, tokens=32, blocks=2, warps=8, stages=4),

@@ -1,47 +1,56 @@
 """Sorted tiles of a few tokens each, where only the weights' bytes count: every warp streams whole strips alone."""
 
+import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from moequant.kernels.gpu.lanes import STEP, TOKENS, add_steps, load_inputs, load_steps, place_by_lane, zero_sums
+from moequant.kernels.gpu.grouped import weighted_sum
 from moequant.kernels.gpu.launching import overlap_options, wait_for_inputs
-from moequant.kernels.gpu.layout import STRIP, Repacked
-from moequant.kernels.gpu.tiles import Gpu, Tile
+from moequant.kernels.gpu.layout import STRIP
+from moequant.kernels.gpu.sorting import sort_pairs
+from scripts.gpu_checks.candidates.lanes import (
+    STEP,
+    TOKENS,
+    add_steps,
+    load_inputs,
+    load_steps,
+    place_by_lane,
+    zero_sums,
+)
 
 COPIED = tl.constexpr(1024)
 
 
-def by_lane(x: Tensor, gpu: Gpu) -> Tensor:
-    out = x.new_empty(x.shape)
-    _by_lane[(triton.cdiv(x.numel(), COPIED.value),)](x, out, x.numel(), **overlap_options(gpu))
-    return out
+def experts(hidden, ids, weights, gate_up, down, plan, gpu):
+    order, tiles = sort_pairs(ids, len(down.words), plan.gate_up.tokens, plan.sort_parts, overlaps=True)
+    inner, answers = hidden.new_empty(ids.numel(), down.columns), hidden.new_empty(ids.numel(), down.rows)
+    # Gathering a lane's inputs costs a cache access for each token, so for many tokens a reordered copy is made.
+    if by_lane := plan.gate_up.tokens > TOKENS.value:
+        plain, hidden, size = hidden, torch.empty_like(hidden), hidden.numel()
+        _by_lane[(triton.cdiv(size, COPIED.value),)](plain, hidden, size, **overlap_options(gpu))
+    _launch(hidden, gate_up, inner, plan.gate_up, gpu, order, tiles, ids.shape[1], GATED=True, BY_LANE=by_lane)
+    _launch(inner, down, answers, plan.down, gpu, order, tiles, 1, GATED=False, BY_LANE=True)
+    return weighted_sum(answers, weights, overlaps=True)
 
 
-def launch(
-    x: Tensor, weight: Repacked, out: Tensor, tile: Tile, gpu: Gpu, order: Tensor, tiles: Tensor, top_k: int = 1,
-    gated: bool = False,
-) -> None:  # fmt: skip
-    permuted = not gated or tile.tokens > 8
-    if gated and permuted:
-        x = by_lane(x, gpu)
-    rows = tile.rows if weight.columns <= 1024 else 16 * tile.warps
+def _launch(x, weight, out, tile, gpu, order, tiles, top_k, **kind):
+    rows = tile.rows if weight.columns <= 1024 else 16 * tile.warps  # one long strip is work enough for a warp
     _stream[(len(tiles) * triton.cdiv(weight.rows, rows),)](
-        x, out, order, tiles, top_k, GATED=gated, BY_LANE=permuted, ROWS=rows, WIDTHS=(0, *tile.narrower, tile.tokens),
+        x, out, order, tiles, top_k, **kind, ROWS=rows, WIDTHS=(0, *tile.narrower, tile.tokens),
         WARPS=tile.warps, COUNT=tile.blocks // 2, num_warps=tile.warps, num_stages=1, maxnreg=tile.registers,
         **weight.arguments(), **overlap_options(gpu),
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["size"])
-def _by_lane(x, out, size, OVERLAP: tl.constexpr):  # type: ignore[no-untyped-def]
+def _by_lane(x, out, size, OVERLAP: tl.constexpr):
     place = tl.program_id(0) * COPIED + tl.arange(0, COPIED)
     wait_for_inputs(OVERLAP)
     tl.store(out + place, tl.load(x + place_by_lane(place), place < size), place < size)
 
 
 @triton.jit(do_not_specialize=["top_k"])
-def _stream(  # type: ignore[no-untyped-def]
+def _stream(
     x, out, order, tiles, top_k, words, scales,
     N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr,
     BY_LANE: tl.constexpr, ROWS: tl.constexpr, WIDTHS: tl.constexpr, WARPS: tl.constexpr, COUNT: tl.constexpr,
@@ -68,7 +77,7 @@ def _stream(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _stream_strips(  # type: ignore[no-untyped-def]
+def _stream_strips(
     x, out, order, top_k, words, scales, weights, expert, strip, start, end,
     N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr,
     BY_LANE: tl.constexpr, EACH: tl.constexpr, OCTETS: tl.constexpr, COUNT: tl.constexpr,

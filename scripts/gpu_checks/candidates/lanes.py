@@ -18,7 +18,7 @@ TOKENS = tl.constexpr(8)
 
 
 @triton.jit
-def load_steps(  # type: ignore[no-untyped-def]
+def load_steps(
     words, scales, strip, first, live, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, COUNT: tl.constexpr
 ):
     """A lane's words and pairs of scales for COUNT steps from `first`. The scales are zero where not `live`."""
@@ -39,7 +39,7 @@ def load_steps(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def load_inputs(row, first, live, K: tl.constexpr, COUNT: tl.constexpr, BY_LANE: tl.constexpr):  # type: ignore[no-untyped-def]
+def load_inputs(row, first, live, K: tl.constexpr, COUNT: tl.constexpr, BY_LANE: tl.constexpr):
     """A lane's inputs, two to a register, for COUNT steps from `first` of its token's `row` [K]; zeros if not `live`.
 
     A row that is stored BY_LANE, in the order of `place_by_lane`, takes a quarter of the loads.
@@ -59,13 +59,13 @@ def load_inputs(row, first, live, K: tl.constexpr, COUNT: tl.constexpr, BY_LANE:
 
 
 @triton.jit
-def place_by_lane(column):  # type: ignore[no-untyped-def]
+def place_by_lane(column):
     """Column 32 c + 8 j + 2 t + e goes to 32 c + 8 t + 2 j + e."""
     return column & ~30 | (column & 6) << 2 | (column & 24) >> 2
 
 
 @triton.jit
-def add_steps(sums, weights, inputs, DTYPE: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr):  # type: ignore[no-untyped-def]
+def add_steps(sums, weights, inputs, DTYPE: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr):
     """Add `weights` from `load_steps` times `inputs` from `load_inputs` to a lane's four sums."""
     words, pairs = weights
     for group in tl.static_range(len(pairs)):
@@ -84,13 +84,13 @@ def add_steps(sums, weights, inputs, DTYPE: tl.constexpr, BITS: tl.constexpr, GR
 
 
 @triton.jit
-def zero_sums(THREADS: tl.constexpr):  # type: ignore[no-untyped-def]
+def zero_sums(THREADS: tl.constexpr):
     zero = tl.zeros([THREADS], tl.float32)
     return zero, zero, zero, zero
 
 
 @triton.jit
-def sum_warps(sums):  # type: ignore[no-untyped-def]
+def sum_warps(sums):
     """[16, 8]: the strip's rows by tokens, added over the program's warps."""
     by_lane = tl.join(tl.join(sums[0], sums[2]), tl.join(sums[1], sums[3]))  # [threads, r, e]
     total = tl.sum(by_lane.reshape(sums[0].shape[0] // 32, 8, 4, 2, 2), 0)  # [g, t, r, e]
@@ -98,7 +98,7 @@ def sum_warps(sums):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _four(values):  # type: ignore[no-untyped-def]
+def _four(values):
     even, odd = values.reshape(values.shape[0], 2, 2).split()
     first, third = even.split()
     second, fourth = odd.split()
@@ -106,7 +106,7 @@ def _four(values):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _add_run(sums, words, inputs, RUN: tl.constexpr, DTYPE: tl.constexpr, BITS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _add_run(sums, words, inputs, RUN: tl.constexpr, DTYPE: tl.constexpr, BITS: tl.constexpr):
     """32 columns. The codes are pure functions of the words, so calls for other tokens share them."""
     LOW: tl.constexpr = RUN // 2 * BITS + RUN % 2 * 2
     upper = _codes(words[LOW], words[LOW + BITS - 4], DTYPE, BITS)
@@ -127,7 +127,7 @@ def _add_run(sums, words, inputs, RUN: tl.constexpr, DTYPE: tl.constexpr, BITS: 
 
 
 @triton.jit
-def _codes(word, high_word, DTYPE: tl.constexpr, BITS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _codes(word, high_word, DTYPE: tl.constexpr, BITS: tl.constexpr):
     return tl.inline_asm_elementwise(
         _codes_ptx(DTYPE.is_bf16(), BITS),
         "=r,=r,=r,=r,r,r",

@@ -1,4 +1,5 @@
 import copy
+import re
 import shutil
 
 from moequant.checkpoint.formats import FORMAT
@@ -27,7 +28,11 @@ def repacked(checkpoint, folder, bits):
             groups[module] = copy.deepcopy(quantization["config_groups"]["group_0"]) | {"targets": [module]}
             groups[module]["weights"].update(num_bits=width, group_size=128)
         quantization["config_groups"] = groups | quantization["config_groups"]
-        quantization["ignore"] = [name for name in quantization["ignore"] if name not in bits]
+        quantization["ignore"] = [
+            each
+            for each in quantization["ignore"]
+            if not any(re.match(each.removeprefix("re:"), name) for name in bits)
+        ]
 
     edit_tensors(folder, pack)
     edit_config(folder, declare)

@@ -112,6 +112,7 @@ def _measure(settings, name, build, model, shape):
         token_bytes = shape.top_k * _expert_bytes(weights) * (4 if "bf16" in name else 1)
         count = 1 if settings.rehearse else min(16, math.ceil(2 * L2_BYTES / token_bytes))
         copies = [build(*weights, settings.vllm) for _ in range(count)]
+        about |= {"notes": copies[0].notes} if hasattr(copies[0], "notes") else {}
         # The profiler comes last, since it stays hooked into the process.
         for by_launch in (False, True) if name == "moequant" and not settings.rehearse else (False,):
             for problem in problems:

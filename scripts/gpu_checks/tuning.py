@@ -43,7 +43,7 @@ CANDIDATES = [
     Candidate(decode, Plan(_ONE_WAVE, tiles.WIDE)),
     *(Candidate(lane_decode, Plan(_lane_tile(*each), _lane_tile(*_DOWN[0]))) for each in _GATE_UP),
     *(Candidate(lane_decode, Plan(_lane_tile(*_GATE_UP[0]), _lane_tile(*each))) for each in _DOWN[1:]),
-    _sorted(streaming, 128, 8, 4, 4, 1, (), 96),
+    _sorted(streaming, 128, 8, 4, 4, 1, (), 112),
     _sorted(streaming, 64, 8, 2, 4, 1, (), 64),
     _sorted(streaming, 128, 16, 2, 4, 1, (8,), 96),
     _sorted(streaming, 128, 32, 2, 4, 1, (8, 16), 168),

@@ -37,7 +37,12 @@ def assert_stopped(runs, message):
         ("deepseek_v3", {}, 2, {"samples": 5, "seq_len": 64, "dense_bits": 4}),
         ("mixtral", {"num_local_experts": 2}, 3, {"samples": 2, "seq_len": 64}),
         ("qwen3_moe", {}, 2, {"samples": 3, "seq_len": 3}),
-        ("qwen3_moe", {}, 3, {"samples": 2, "seq_len": 64, "target_size": "700kB", "recipe": "per-expert-gptq"}),
+        (
+            "qwen3_moe",
+            {},
+            3,
+            {"samples": 2, "seq_len": 64, "target_size": "700kB", "prune": 0.125, "recipe": "per-expert-gptq"},
+        ),
         ("mixtral", {}, 2, {"samples": 2, "seq_len": 64, "data": "self", "recipe": "per-expert-gptq"}),
     ],
     ids=[

@@ -82,7 +82,7 @@ def test_rounding_without_data_gives_the_same_bytes_on_any_number_of_ranks(sourc
 
 
 def test_a_dead_rank_or_a_full_disk_stops_all_and_the_run_resumes(source, tmp_path):
-    model = source(num_hidden_layers=3)
+    model = source(num_hidden_layers=4)
     succeed([model, "-o", tmp_path / "whole", *SMALL])
     command = [model, "-o", tmp_path / "w4", *SMALL]
     for victim, file, overlap in ((1, "tape-1", True), (1, "input-2", False), (0, "model-00002", True)):
@@ -94,7 +94,7 @@ def test_a_dead_rank_or_a_full_disk_stops_all_and_the_run_resumes(source, tmp_pa
     with pytest.raises(MoequantError, match=r"other inputs \(ranks\)"):
         moequant.quantize(model, tmp_path / "w4", samples=5, seq_len=64, device="cpu")
 
-    assert "Resuming: 2 of 3 layers" in succeed(command, overlap=True).stderr
+    assert "Resuming: 2 of 4 layers" in succeed(command, overlap=True).stderr
     assert files(tmp_path / "w4") == files(tmp_path / "whole")
 
 

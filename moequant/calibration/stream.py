@@ -4,6 +4,8 @@ from collections.abc import Container, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
+from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from moequant.calibration.gradients import curvature_file, write_curvature
@@ -13,7 +15,6 @@ from moequant.calibration.statistics import LayerStatistics, Observer
 from moequant.calibration.sweep import Sweep, spread_rows
 from moequant.checkpoint.output import OutputFolder
 from moequant.checkpoint.reader import Weight
-from moequant.checkpoint.tensor_files import TensorFiles
 from moequant.models.families import Site
 from moequant.models.pruned import Pruned
 from moequant.models.streamed import StreamedModel, batches
@@ -77,7 +78,8 @@ class CalibrationStream:
             # Also when resuming: it loads what lies around the layers, which must not happen while one is read ahead.
             self._states[name] = model.embed(ids, self._allocate_stream(*ids.shape, hidden_size))
             if first_layer:
-                self._states[name].copy_(self._read(self._state_file(first_layer, ranks.rank))[name])
+                with safe_open(self._state_file(first_layer, ranks.rank), "pt") as file:
+                    self._states[name].copy_(file.get_tensor(name))
 
     def replay(self, index: int) -> Replay | None:
         """If the recipe wants one. It copies a sample of the layer's input, so it comes before `observe`."""
@@ -100,10 +102,7 @@ class CalibrationStream:
             yield self._model.head_inputs(self.hidden[rows]).flatten(0, 1)
 
     def curvature(self, index: int) -> dict[str, Tensor]:
-        if not self._stages.gradients:
-            return {}
-        file = self._read(curvature_file(self._folder, index))
-        return {name: file[name] for name in file.entries}
+        return load_file(curvature_file(self._folder, index)) if self._stages.gradients else {}
 
     def forget(self, index: int) -> None:
         """Drop what any rank kept for a layer that will not be done again."""
@@ -118,7 +117,3 @@ class CalibrationStream:
 
     def _state_file(self, index: int, rank: int) -> Path:
         return self._folder.work / f"input-{index}-{rank}.safetensors"
-
-    @staticmethod
-    def _read(file: Path) -> TensorFiles:
-        return TensorFiles(file.parent, [file.name])

@@ -88,28 +88,6 @@ class ExpectedLayer:
     rotated: dict[str, Tensor]
     expert_hashes: dict[str, bytes]
 
-    @classmethod
-    def of(
-        cls, source: StoredModel, index: int, weights: dict[str, Weight], changes: Changes, experts_are_packed: bool
-    ) -> "ExpectedLayer":
-        """`weights` are those of the source's layer, and are spent."""
-        stacks = source.architecture.gate_up, source.architecture.down
-        held = {
-            name: (w[:0].clone() if name in stacks and experts_are_packed else w).cpu()
-            for name, w in _plain(weights).items()
-        }
-        written = as_written(_AtHand(source, held))
-        architecture, copies = written.architecture, _plain(written.layer(index))
-        if index in changes.kept:
-            rows = {name: weight for name, weight in copies.items() if len(weight.shape) and len(weight)}
-            copies |= cut(architecture, rows, changes.kept[index])
-        hashes = {name: _hash(copies.pop(name)) for name in (architecture.gate_up, architecture.down) if name in copies}
-        rotated = copies
-        if changes.rotation:
-            clones = _AtHand(written, {name: weight.clone() for name, weight in copies.items()})
-            rotated = _plain(Rotated(clones, changes.rotation, False, 0, HOST).layer(index))
-        return cls(architecture, index, changes, copies, rotated, hashes)
-
     def faults(self, weights: Mapping[str, Weight]) -> Iterator[str]:
         """The names of those of the output's plain tensors that are not as they should be."""
         expected = dict(self.rotated)
@@ -164,15 +142,44 @@ class ExpectedLayer:
         return unknown
 
 
-class _AtHand(StoredModel):
-    """A model with one layer that has been read already, for the views that rewrite a layer as it passes."""
+class Expectations:
+    """Takes the source's layers, which have been read already, through the views that `quantize` reads them with."""
 
-    def __init__(self, model: StoredModel, weights: Mapping[str, Weight]) -> None:
+    def __init__(self, source: StoredModel, changes: Changes, experts_are_packed: bool, device: torch.device) -> None:
+        self._changes, self._source = changes, _AtHand(source)
+        self._written = as_written(self._source)
+        self._unrotated = _AtHand(self._written)
+        self._rotated = changes.rotation and Rotated(self._unrotated, changes.rotation, False, 0, device)
+        self._left_out = (source.architecture.gate_up, source.architecture.down) if experts_are_packed else ()
+
+    def layer(self, index: int, weights: Mapping[str, Weight]) -> ExpectedLayer:
+        """`weights` are spent."""
+        architecture, changes = self._written.architecture, self._changes
+        self._source.weights = {
+            name: (weight[:0].clone() if name in self._left_out else weight).cpu()
+            for name, weight in _plain(weights).items()
+        }
+        copies = _plain(self._written.layer(index))
+        if index in changes.kept:
+            copies |= cut(architecture, {n: w for n, w in copies.items() if w.numel()}, changes.kept[index])
+        hashes = {name: _hash(copies.pop(name)) for name in (architecture.gate_up, architecture.down) if name in copies}
+        rotated = copies
+        if self._rotated:
+            self._unrotated.weights = {name: weight.clone() for name, weight in copies.items()}
+            rotated = _plain(self._rotated.layer(index))
+        return ExpectedLayer(architecture, index, changes, copies, rotated, hashes)
+
+
+class _AtHand(StoredModel):
+    """A model whose next layer is put in `weights`."""
+
+    def __init__(self, model: StoredModel) -> None:
         self.checkpoint, self.config, self.architecture = model.checkpoint, model.config, model.architecture
-        self._weights = weights
+        self.weights: dict[str, Weight] = {}
 
     def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
-        return dict(self._weights)
+        weights, self.weights = self.weights, {}
+        return weights
 
 
 def _plain(weights: Mapping[str, Weight]) -> dict[str, Tensor]:

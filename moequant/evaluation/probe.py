@@ -11,7 +11,7 @@ from moequant.checkpoint.manifest import MANIFEST
 from moequant.checkpoint.reader import is_finite
 from moequant.errors import MoequantError
 from moequant.evaluation.changes import Changes
-from moequant.evaluation.copy_check import ExpectedLayer, checksum, outer_faults
+from moequant.evaluation.copy_check import Expectations, checksum, outer_faults
 from moequant.evaluation.fidelity import Fidelity, Trace, compare_traces
 from moequant.evaluation.layer_check import UNQUANTIZED_ERROR, Answers, ChangeOfBasis, faults, relative_error
 from moequant.evaluation.load_check import Transcript, check_loading
@@ -74,6 +74,7 @@ def run_probe(
     )
 
     gain = getattr(source.architecture.config, "residual_multiplier", 1.0)  # Granite's, which is folded in
+    expectations = Expectations(source, changes, candidate.checkpoint.is_quantized, device)
     embedded, inputs, updates = actual.hidden[_LOCAL].clone(), [], []
     for index in progress.track(range(len(source.architecture.layers)), "Verifying"):
         row = to_candidate(expected.hidden[_LOCAL]).to(actual.model.dtype)
@@ -83,7 +84,7 @@ def run_probe(
         wanted = Answers.of(layer, source.architecture, expected.hidden[_LOCAL])
         wanted = wanted.of_experts(changes.kept[index]) if index in changes.kept else wanted
         layer.advance(expected.hidden)
-        plain = ExpectedLayer.of(source, index, weights, changes, candidate.checkpoint.is_quantized)
+        plain = expectations.layer(index, weights)
         del layer, weights
 
         weights = candidate.layer(index, device)

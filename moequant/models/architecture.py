@@ -186,7 +186,7 @@ class Architecture:
         for name, module in layer.get_submodule(self.block).named_children():
             if any(weight.shape == (self.num_experts, self.hidden_size) for weight in module.parameters()):
                 return f"{self.block}.{name}"
-        raise MoequantError(f"{self.name} is not supported: its experts have no linear router beside them")
+        raise MoequantError(f"{self.name} is not supported: no router beside its experts has just one row for each")
 
     def _require_plain_experts(self, experts: nn.Module, model_type: str) -> None:
         odd = [fault for flag, (plain, fault) in _PLAIN_EXPERTS.items() if getattr(experts, flag, plain) != plain]

@@ -243,6 +243,13 @@ def test_nothing_is_left_of_a_request_that_failed(load, replays):
     assert replays == [2, 3]
 
 
+def test_a_model_loaded_in_inference_mode_is_fused_too(load, replays):
+    with torch.inference_mode():
+        model = load()
+    assert_as_eager(model, **prompt())
+    assert FusedAttention in map(type, generation._states[model].decoder._model.modules())
+
+
 def test_a_second_thread_does_not_disturb_the_first(load, replays):
     model, answers = load(), []
 

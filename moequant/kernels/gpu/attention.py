@@ -101,7 +101,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, last:
     log_totals = queries.new_empty(rows * heads, shares, dtype=torch.float32)
     out, padded = torch.empty_like(queries), max(16, triton.next_power_of_2(size))
     _attend_share[rows * key_heads, shares](
-        queries, keys, values, visible, last, sums, log_totals, scale, visible.stride(0),
+        queries, keys, values, visible.contiguous(), last, sums, log_totals, scale, visible.shape[1],
         heads // key_heads, key_heads, size, max(16, triton.next_power_of_2(heads // key_heads)), padded, _KEYS,
         num_stages=2, **overlap,
     )  # fmt: skip

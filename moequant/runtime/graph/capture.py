@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,19 +19,20 @@ class Recorder:
     """Its graphs share their working memory, so a result holds only until the next replay."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)  # only one, since cuBLAS keeps a workspace for each
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def record(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """`run` takes its inputs from tensors that stay in place, and must do no harm by being called twice."""
-        graph = torch.cuda.CUDAGraph()
+        graph, earlier = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)  # a pool ends with its last graph
         run()  # compiles and checks kernels, which cannot be recorded
+        torch.cuda.empty_cache()  # a recording can neither use nor free what the allocator has cached
         self._stream.wait_stream(torch.cuda.current_stream())
         try:
-            # `torch.cuda.graph` would also empty the allocator's cache, at a cost to every later request.
             with torch.cuda.stream(self._stream), _no_collection():
                 torch.cuda.current_blas_handle()  # its workspace for this stream must outlive the graph
                 with _spare_generator(self._stream.device):
-                    graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                    graph.capture_begin(earlier.pool() if earlier else None, capture_error_mode="thread_local")
                 try:
                     result = run()
                 finally:
@@ -40,8 +42,9 @@ class Recorder:
         except RuntimeError as error:
             reason = str(error.__context__ or error).strip().split("\n")[0]
             warnings.warn(f"A step cannot be a CUDA graph ({reason}); its kernels launch one by one.", stacklevel=2)
-            self._pool = torch.cuda.graph_pool_handle()
+            self._graphs.clear()  # torch may think that their pool is still being recorded to
             return run
+        self._graphs.add(graph)
 
         def replay() -> Tensor:
             graph.replay()

@@ -46,7 +46,7 @@ class Decoder:
     def __init__(self, model: Any) -> None:
         self._model, self._device, self._store = model, model.device, Store(model.config)
         self._steps: dict[_Shape, tuple[_Inputs, Callable[[], Tensor]]] = {}
-        self._recorder: capture.Recorder | None = None
+        self._recorder = capture.Recorder(self._device)
         self._prompt_mask: Tensor | None = None
         self._rows = self._length = self._capacity = 0
 
@@ -114,17 +114,13 @@ class Decoder:
             self.reset()
 
     def reset(self) -> None:
-        self._forget_graphs()
+        self._steps.clear()
         self._store, self._length = Store(self._model.config), 0
 
     def _reserve(self, slots: int) -> None:
         if slots > self._store.slots:
-            self._forget_graphs()
+            self._steps.clear()
             self._store.grow(slots)
-
-    def _forget_graphs(self) -> None:
-        self._steps.clear()
-        self._recorder = None
 
     def _fill_mask(self, inputs: _Inputs) -> None:
         if inputs.mask is None:
@@ -139,7 +135,6 @@ class Decoder:
         if step is None:
             inputs = self._blank(shape)
             inputs.start.fill_(start)
-            self._recorder = self._recorder or capture.Recorder(self._device)
             states = [(state, state.clone()) for state in self._store.recurrent_states(shape.rows)]
             step = inputs, self._recorder.record(self._step(inputs, is_prompt=shape.tokens > 1))
             for state, before in states:

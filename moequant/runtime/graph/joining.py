@@ -19,6 +19,8 @@ def join_linears(linears: list[Any], trial: Tensor) -> list[nn.Module]:
     kinds = [{name: (each.dtype, each.shape[axes.get(name, 0) + 1 :]) for name, each in part.items()} for part in parts]
     if not (is_plain or is_packed) or any(kind != kinds[0] for kind in kinds):
         return linears
+    if any(each.is_inference() for part in parts for each in part.values()):  # which cannot take other data
+        return linears
     tensors = {name: torch.cat([part[name] for part in parts], axis) for name, axis in axes.items()}
     joined = copy.deepcopy(linears[0])
     for name, tensor in joined.state_dict(keep_vars=True).items():

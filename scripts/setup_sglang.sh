@@ -7,7 +7,7 @@ source "$(dirname "$0")/environments.sh"
 folder=$root/.venv-sglang
 
 if ! is_current "$folder" "$0"; then
-  python=${PYTHON:-python3}
+  python=$(choose_python)
   "$python" -m venv --clear "$folder/download"
   "$folder/download/bin/python" -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 \
     --platform manylinux_2_34_x86_64 --dest "$folder/download" sglang==1.0.1 >&2

@@ -86,9 +86,9 @@ def expand(words: Tensor, scales: Tensor, bits: int, dtype: torch.dtype) -> Tens
         low, high = codes.unbind(2)
         torch.bitwise_and(stored, 15, out=low)
         torch.bitwise_right_shift(stored, 4, out=high)
-    scale = _scale_by_convolution if _convolution_works(dtype) else _scale_plainly
+    scale = _scale_by_convolution if dtype == torch.bfloat16 and _convolution_works() else _scale_plainly
     scales = scales.to(torch.float32, memory_format=torch.contiguous_format).flatten()
-    return scale(codes.view(group_size, -1), scales, 1 << (bits - 1), dtype).view(group_size * groups, -1)
+    return scale(codes.view(group_size, -1), scales, 1 << (bits - 1)).to(dtype).view(group_size * groups, -1)
 
 
 def shuffle_columns(x: Tensor, runs: int) -> Tensor:
@@ -96,16 +96,17 @@ def shuffle_columns(x: Tensor, runs: int) -> Tensor:
     return x.unflatten(1, (runs, -1)).mT.flatten(1)
 
 
-def _scale_plainly(codes: Tensor, scales: Tensor, offset: int, dtype: torch.dtype) -> Tensor:
-    return (codes - offset).view(torch.int8).float().mul_(scales).to(dtype)
+def _scale_plainly(codes: Tensor, scales: Tensor, offset: int) -> Tensor:
+    return codes.float().sub_(offset).mul_(scales)
 
 
-def _scale_by_convolution(codes: Tensor, scales: Tensor, offset: int, dtype: torch.dtype) -> Tensor:
-    """(codes [L, C] - offset) * scales [C], as oneDNN's quantized depthwise convolution with a kernel of ones.
+def _scale_by_convolution(codes: Tensor, scales: Tensor, offset: int) -> Tensor:
+    """(codes [L, C] - offset) * scales [C] in bf16, as oneDNN's quantized depthwise convolution with a kernel of ones.
 
     That converts, multiplies and rounds in one pass. Torch's own operators take three, and round to bf16 in software.
+    For FP32 they are the faster.
     """
-    length, channels = codes.shape
+    (length, channels), dtype = codes.shape, torch.bfloat16
     ones, zero_points = _unit_kernel(length, channels, offset)
     image = codes.view(1, 1, length, channels).permute(0, 3, 1, 2)
     scaled: Tensor = torch.ops.onednn.qconv_pointwise(
@@ -123,11 +124,11 @@ def _unit_kernel(length: int, channels: int, offset: int) -> tuple[Tensor, Tenso
 
 
 @cache
-def _convolution_works(dtype: torch.dtype) -> bool:
+def _convolution_works() -> bool:
     """The operator is private to torch, and absent from some builds."""
     codes = torch.arange(32 * 64, device="cpu").remainder(251).to(torch.uint8).view(32, 64)
     scales = torch.arange(-32, 32, device="cpu").float() / 7
     try:
-        return torch.equal(_scale_by_convolution(codes, scales, 8, dtype), (codes.float() - 8).mul(scales).to(dtype))
+        return torch.equal(_scale_by_convolution(codes, scales, 8), _scale_plainly(codes, scales, 8).bfloat16())
     except (AttributeError, RuntimeError):
         return False

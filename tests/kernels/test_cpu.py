@@ -100,12 +100,22 @@ def test_groups_that_the_product_lacks_fall_back_aloud():
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("by_convolution", [True, False])
-def test_expansion_is_exact(monkeypatch, bits, by_convolution):
+@pytest.mark.parametrize(
+    ("dtype", "by_convolution"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)]
+)
+def test_expansion_is_exact(monkeypatch, bits, dtype, by_convolution):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     if not by_convolution:
-        monkeypatch.setattr(cpu_layout, "_convolution_works", lambda dtype: False)
-    weight = random_weight(64, 256, bits=bits, dtype=torch.float32)
-    assert torch.equal(CpuLinear(weight)(torch.eye(256)).T, weight.dequantize())
+        monkeypatch.setattr(cpu_layout, "_convolution_works", lambda: False)
+    weight = random_weight(64, 256, bits=bits, dtype=dtype)
+    assert torch.equal(CpuLinear(weight)(torch.eye(256, dtype=dtype)).T, weight.dequantize().to(dtype))
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
+def test_torch_still_has_the_private_operators_that_make_the_cpu_fast():
+    """Without them the results stay right, so nothing else would notice."""
+    assert cpu_layout.product_width() in (16, 32)
+    assert cpu_layout._convolution_works()
 
 
 def test_a_cast_leaves_the_scales_alone():

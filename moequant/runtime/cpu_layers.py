@@ -21,8 +21,8 @@ _SCORE_OPTIONS = ("softcap", "position_bias", "s_aux")  # ways in which a family
 _PLAIN_FAMILIES = ("Mixtral", "GraniteMoe", "Qwen2Moe", "Qwen3Moe")
 _PLAIN_ATTENTION = {f"{family}Attention" for family in (*_PLAIN_FAMILIES, "Phimoe")}
 _PLAIN_NORMS = {f"{family}RMSNorm" for family in (*_PLAIN_FAMILIES, "Olmoe", "DeepseekV2", "DeepseekV3", "Glm4Moe")}
-_NARROW_TOKENS = 8  # up to here, widening a weight costs more than it saves
-_TILE_WEIGHTS, _TILE_ROWS = 1 << 20, 256  # widened at once: few enough for the cache, and enough for the product
+_NARROW_TOKENS = 4  # up to here, widening a weight costs more than it saves
+_TILE_WEIGHTS, _TILE_ROWS = 1 << 18, 256  # widened at once: few enough for the cache, and enough for the product
 _ZERO = torch.zeros((), device="cpu")
 
 
@@ -53,7 +53,7 @@ class WidenedLinear(nn.Module):
     bias: Tensor | None
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if torch.is_autocast_enabled("cpu"):
+        if torch.is_autocast_enabled("cpu") or not self.weight.numel():  # a shared expert may have no width
             return super().forward(hidden)  # type: ignore[no-any-return]
         weight, tokens = self.weight, hidden.reshape(-1, hidden.shape[-1])
         if len(tokens) == 1 and self.bias is None:

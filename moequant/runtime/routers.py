@@ -89,7 +89,7 @@ def _apparent_rule(router: Any, top_k: int) -> Routing:
         renormalize=bool(getattr(router, "norm_topk_prob", method is None)),
         groups=(is_grouped and getattr(router, "num_group", 1)) or 1,
         groups_kept=(is_grouped and getattr(router, "topk_group", 1)) or 1,
-        group_score="top2" if is_biased else "max",
+        group_score="max" if is_grouped and not is_biased else "top2",
         scale=getattr(router, "routed_scaling_factor", 1.0),
     )
 

@@ -23,6 +23,20 @@ def test_a_widened_linear_is_the_fp32_product_rounded_once(monkeypatch, dtype, b
         assert module(hidden.float()).dtype == torch.bfloat16
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize(("columns", "rows"), [(0, 32), (32, 0)])
+def test_a_widened_linear_of_no_width_gives_zeros(columns, rows):
+    module = nn.Linear(columns, rows, bias=False, dtype=torch.bfloat16)
+    specialize(module, WidenedLinear)
+    hidden = torch.ones(2, 9, columns, dtype=torch.bfloat16)
+    assert torch.equal(module(hidden), hidden.new_zeros(2, 9, rows))
+
+
+@pytest.mark.parametrize(("family", "is_plain"), [("mixtral", True), ("granitemoe", True), ("deepseek_v3", False)])
+def test_mixtrals_rule_takes_the_short_route(quantized, family, is_plain):
+    assert moequant.load(quantized(family), "cpu").model.layers[-1].mlp.gate.is_plain == is_plain
+
+
 @pytest.mark.parametrize("has_instructions", [False, True])
 def test_plain_matrices_are_widened_only_without_bf16_instructions(quantized, monkeypatch, has_instructions):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_instructions)

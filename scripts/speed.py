@@ -3,7 +3,7 @@
     python -m scripts.speed CONFIGS WORK [CASE]... --json FILE
 
 CONFIGS holds Qwen3-30B-A3B.json and Qwen3.5-35B-A3B.json, the models' config.json. Each case replaces only its own
-result in FILE. docs/speed.md has the figures.
+result in FILE.
 """
 
 import argparse

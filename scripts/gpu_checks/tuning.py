@@ -34,7 +34,7 @@ def _sorted(kernels, *fields):
 
 
 # The two decode launches are independent, so each is varied beside the first tile of the other.
-_GATE_UP = (2, 4, 2, 80), (4, 4, 1, 80), (2, 8, 1, 64), (2, 4, 1, 64), (1, 4, 2, 56), (1, 8, 2, 56), (2, 2, 2, 80)
+_GATE_UP = (2, 4, 2, 80), (4, 4, 1, 96), (2, 8, 1, 64), (2, 4, 1, 64), (1, 4, 2, 56), (1, 8, 2, 56), (2, 2, 2, 80)
 _DOWN = (2, 16, 2, 128), (3, 16, 1, 128), (2, 8, 1, 80), (2, 8, 2, 128), (1, 32, 2, 64), (1, 16, 2, 64), (2, 4, 2, 128)
 _ONE_WAVE = Tile(16, 8, 2, 4, 3)  # three stages, so that all the programs of one token fit on the card at once
 

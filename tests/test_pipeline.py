@@ -262,10 +262,11 @@ def test_a_source_with_nan_is_refused(source, tmp_path):
 def test_a_tied_head_that_is_stored_too_must_equal_the_embedding(source, tmp_path):
     model = shutil.copytree(source("granitemoe"), tmp_path / "model")
     edit_tensors(model, lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"]}))
-    assert "lm_head.weight" not in read_tensors(run(model, tmp_path / "w4", "rtn").path)
-    edit_tensors(model, lambda tensors: tensors["lm_head.weight"][3].add_(1))
+    output = run(model, tmp_path / "w4", "rtn").path
+    assert moequant.load(output, "cpu").config.tie_word_embeddings
+    edit_tensors(output, lambda tensors: tensors["lm_head.weight"][3].add_(1))
     with pytest.raises(MoequantError, match="stores a head that differs"):
-        run(model, tmp_path / "other", "rtn")
+        moequant.verify(output, model)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -285,7 +286,7 @@ def test_no_layer_outlives_its_turn(source, tmp_path, monkeypatch, dtype):
         run(source(num_hidden_layers=4, torch_dtype=dtype), tmp_path / "w4", dense_bits=4)
     finally:
         gc.enable()
-    assert len(most) == 5 * 4  # up, down, the solve, and both models in the check
+    assert len(most) == 1 + 5 * 4  # the trial; then up, down, the solve, and both models in the check
     assert max(most) <= 1  # the weights that the layer is being built from
 
 

@@ -15,6 +15,8 @@ import pytest
 import torch
 
 import moequant
+from moequant.checkpoint.manifest import read_manifest
+from moequant.checkpoint.schemes import experts_differ
 from tests.engines.sources import SOURCES, family_of, make_source
 from tests.real_configs import REAL_CONFIGS
 from tests.reference import dequantized_copy, stock_logits
@@ -36,6 +38,7 @@ class Case:
     prune: float | None = None
     expert_bits: int | None = None
     spare_bytes: int | None = None  # over the smallest --target-size
+    mixed_experts: bool = False
     exchanged: bool = False  # two experts of the last layer change places after the run
 
     def __str__(self):
@@ -72,6 +75,7 @@ IN_TRANSFORMERS = [*CALIBRATED, Case("deepseek_v3", 8), *(case for case in EVERY
 # vLLM has no 8-bit kernel for a processor.
 IN_TRANSFORMERS += [Case("qwen2_moe", None, spare_bytes=90_000), Case("qwen3_moe", 4, expert_bits=8)]
 IN_VLLM = [*CALIBRATED, Case("deepseek_v3", 4), Case("deepseek_v3", 4, format="awq"), Case("qwen3_moe", format="gptq")]
+IN_VLLM += [Case("mixtral", spare_bytes=4_000, mixed_experts=True)]  # transformers refuses it; vLLM must not
 if os.environ.get("MOEQUANT_ALL_ENGINE_CASES"):
     IN_TRANSFORMERS, IN_VLLM = (list(dict.fromkeys(cases + EVERY_FAMILY)) for cases in (IN_TRANSFORMERS, IN_VLLM))
     SMALLER = [Case(family, prune=0.25, expert_bits=bits) for family in SOURCES for bits in (4, 16)]
@@ -108,6 +112,7 @@ def prepared(tmp_path_factory):
         if (spare := options.pop("spare_bytes")) is not None:
             options["target_size"] = smallest(source, folder / "w4", dense_bits=case.dense_bits) + spare
         output = moequant.quantize(source, folder / "w4", samples=8, seq_len=64, **options).path
+        assert case.mixed_experts == experts_differ(read_manifest(output)["schemes"])
         plain = output if case.expert_bits == 16 else dequantized_copy(output, folder / "plain")
         models = plain, dequantized_copy(source, folder / "plain source")
         if case.exchanged:

@@ -1,6 +1,8 @@
 """`verify` refuses a change to anything that a run copies, however small, and any source but the output's own."""
 
+import gc
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -143,3 +145,21 @@ def test_an_output_that_load_cannot_run_is_never_finished(source, tmp_path, monk
     with pytest.raises(MoequantError, match=rf"moequant\.load cannot run .*: {message}"):
         moequant.quantize(source(), tmp_path / "out", recipe="rtn")
     assert not (tmp_path / "out" / "config.json").exists()
+
+
+def test_the_loader_holds_one_layer_at_a_time(source, tmp_path, monkeypatch):
+    """Without the garbage collector, which a GPU's memory running out does not wake."""
+    alive, counts, take_experts = weakref.WeakSet(), [], loader._Loader.take_experts
+
+    def counted(self, weights):
+        counts.append(len(alive))
+        alive.add(experts := take_experts(self, weights))
+        return experts
+
+    monkeypatch.setattr(loader._Loader, "take_experts", counted)
+    gc.disable()
+    try:
+        moequant.quantize(source(num_hidden_layers=5), tmp_path / "out", recipe="rtn")
+    finally:
+        gc.enable()
+    assert counts == [0] * (5 + 4)  # the prompt, and then the decoding step

@@ -122,7 +122,7 @@ def _tile_matmul(  # type: ignore[no-untyped-def]
         more_inputs = _input_rows(x, order, top_k, more_place, end, K, GATED)
     for first in range(0, (K + BLOCK - 1) // BLOCK, UNROLL):
         for i in tl.static_range(UNROLL):
-            w = load_blocks(words, scales, expert * STRIPS + strip, first, i, strip < STRIPS, K, BITS, GROUP)
+            w = load_blocks(words, scales, strip + expert * STRIPS, first, i, strip < STRIPS, K, BITS, GROUP)
             sums = _add_block(sums, w, inputs, place < end, first + i, K, UNROLL)
             if SECOND:
                 more_sums = _add_block(more_sums, w, more_inputs, more_place < end, first + i, K, UNROLL)

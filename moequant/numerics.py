@@ -51,7 +51,8 @@ def pinned_numerics() -> Iterator[None]:
 @contextmanager
 def deterministic_algorithms() -> Iterator[None]:
     """For a backward pass, whose usual kernels add with atomics: in an order that changes from run to run."""
-    with _deterministic_mode("error"):
+    # On the calling thread: autograd's own has no CUDA context at first, and torch warns if a matmul meets it so.
+    with _deterministic_mode("error"), torch.autograd.set_multithreading_enabled(False):
         yield
 
 

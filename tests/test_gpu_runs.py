@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from moequant import MoequantError, pipeline, resources
+from moequant.algorithms import curvature
 from moequant.calibration.placement import Placement
 from moequant.devices import compute_dtype
 from tests.pretended_gpu import GPU, HOST, pretended_gpu
@@ -87,6 +88,18 @@ def test_activations_that_stay_on_the_gpu_need_no_disk(source, tmp_path, monkeyp
         with pretended_gpu(free), pytest.raises(MoequantError, match="seen enough"):
             run(model, tmp_path / "w4", device=device)
     assert needs == [0, 2, 3]  # none; the stream and the experts' inputs; those and the second layer's saved input
+
+
+def test_large_hessians_factor_one_by_one_as_they_would_together(monkeypatch):
+    rows = torch.randn(3, 24, 16, generator=torch.Generator().manual_seed(0))
+    rows[1, 4:] = 0  # singular, so it is tried again with more damping
+    hessians, order = rows.mT @ rows, torch.arange(16).expand(3, 16)
+    expected = curvature.factor(hessians, order)
+    monkeypatch.setattr(curvature, "_LARGEST_BATCHED", 8)
+    with pretended_gpu():
+        actual = curvature.factor(hessians.to(GPU), order.to(GPU))
+    assert (actual.extra_damping > 0).tolist() == [False, True, False]
+    torch.testing.assert_close(vars(actual), vars(expected))
 
 
 def test_the_host_does_not_wait_for_each_expert(source, tmp_path, monkeypatch):

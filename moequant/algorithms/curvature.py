@@ -61,8 +61,8 @@ def factor(hessian: Tensor, order: Tensor, damping: Tensor | float = 0.0) -> Fac
     extra = torch.zeros(len(hessian), device=hessian.device)
     for attempt in range(_RETRIES + 1):
         # A pivot that is lost in the rounding of its channel's energy may come out positive, but it is noise.
-        lost = lower.diagonal(dim1=1, dim2=2).square() < 1e-5 * diagonal
-        failed = (lost.any(1) | (failures != 0)).nonzero()[:, 0]
+        sound = lower.diagonal(dim1=1, dim2=2).square() >= 1e-5 * diagonal  # false for NaN too
+        failed = (~sound.all(1) | (failures != 0)).nonzero()[:, 0]
         if not len(failed):
             break
         if attempt == _RETRIES:

@@ -18,7 +18,7 @@ _ATTENTION_BACKENDS = [
 ]
 _ATTRIBUTES = (
     (backends.cuda.matmul, "fp32_precision", "ieee"),
-    (backends.cudnn.conv, "fp32_precision", "ieee"),
+    (backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
     (backends.mkldnn.matmul, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
     (backends.mkldnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
     (backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False),

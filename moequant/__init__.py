@@ -7,10 +7,10 @@ from moequant.errors import MoequantError
 
 if TYPE_CHECKING:
     from moequant.evaluation.compare import evaluate
-    from moequant.evaluation.verification import verify
     from moequant.inspection.survey import inspect
-    from moequant.pipeline import quantize
+    from moequant.pipeline.loop import quantize
     from moequant.runtime.loader import load
+    from moequant.verification.verify import verify
 
 __version__ = "0.2.0"
 __all__ = ["MoequantError", "evaluate", "inspect", "load", "quantize", "verify"]
@@ -20,8 +20,8 @@ _HOMES = {
     "evaluate": "moequant.evaluation.compare",
     "inspect": "moequant.inspection.survey",
     "load": "moequant.runtime.loader",
-    "quantize": "moequant.pipeline",
-    "verify": "moequant.evaluation.verification",
+    "quantize": "moequant.pipeline.loop",
+    "verify": "moequant.verification.verify",
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from moequant.errors import MoequantError, nearest
-from moequant.options import flag
+from moequant.system.options import flag
 
 DEFAULT_RECIPE = "per-expert-awq"
 RECIPE_FORMAT = 1

@@ -18,17 +18,18 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from moequant.algorithms.grid import Grid, expand, round_to_nearest, search_scales
-from moequant.calibration.windows import Windows
+from moequant.algorithms.grid import expand, round_to_nearest, search_scales
 from moequant.checkpoint.manifest import library_versions
 from moequant.checkpoint.reader import Checkpoint
-from moequant.devices import choose_device
+from moequant.data.windows import Windows
 from moequant.evaluation.fidelity import Trace, compare_traces
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
 from moequant.models.written import as_written
 from moequant.recipe import load_recipe
+from moequant.schemes.integer import Grid
 from moequant.solver.rounding import REACHES
+from moequant.system.devices import choose_device
 from scripts.timed import timed
 
 RUNS = yaml.safe_load((Path(__file__).parents[1] / "eval" / "accuracy_runs.yaml").read_text())

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from moequant.calibration.prompts import prompts
-from moequant.calibration.sampling import write_rows
+from moequant.data.prompts import prompts
+from moequant.data.sampling import write_rows
 
 SHORTEST_REPLY = 48
 HELD_OUT_ONE_IN = 16

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from moequant.evaluation.latency_machine import describe_machine
+from moequant.benchmark.machine import describe_machine
 from scripts.cache_checks import hit_rates, offloading
 from scripts.timed import keep_result
 

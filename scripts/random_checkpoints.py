@@ -18,13 +18,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from moequant.checkpoint.formats import FORMAT
-from moequant.checkpoint.schemes import Scheme, Targets
 from moequant.checkpoint.tensor_files import INDEX, TensorFiles
+from moequant.formats.compressed_tensors import FORMAT
+from moequant.formats.targets import Scheme, Targets
 from moequant.models.architecture import Architecture
 from moequant.models.families import STREAM_WRITERS
 from moequant.models.stored import disk_name, expert_modules
-from moequant.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight
 
 SHAPES = {
     "Qwen3-30B-A3B": {

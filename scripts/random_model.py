@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from safetensors.torch import save_file
 
-from moequant.calibration.windows import DEFAULT_SEQ_LEN
 from moequant.checkpoint.tensor_files import INDEX
+from moequant.data.windows import DEFAULT_SEQ_LEN
 from moequant.models.architecture import Architecture
 from moequant.models.stored import EMBEDDING, disk_name, expert_modules
-from moequant.plan import token_budget
+from moequant.planning.plan import token_budget
 
 _SHARD_ELEMENTS = 1 << 29
 _WRITERS = 4

@@ -12,13 +12,13 @@ from pathlib import Path
 import torch
 from lm_eval.models.huggingface import HFLM
 
+from moequant.benchmark.machine import describe_machine
 from moequant.checkpoint.reader import Checkpoint
-from moequant.devices import compute_dtype
 from moequant.evaluation.backends import TransformersBackend, release_memory
-from moequant.evaluation.latency_machine import describe_machine
 from moequant.evaluation.suites import choose_tasks
 from moequant.evaluation.tasks import prepare_task
 from moequant.models.stored import StoredModel
+from moequant.system.devices import compute_dtype
 from scripts.timed import keep_result
 
 _CPU = torch.device("cpu")

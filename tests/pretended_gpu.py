@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 
-from moequant import pipeline
-from moequant.algorithms import first_use, gptq, grid
+from moequant.algorithms import gptq, grid
 from moequant.calibration import sweep
 from moequant.kernels import dispatch
-from moequant.overlap import Background
+from moequant.pipeline import loop as pipeline
+from moequant.system import first_use
+from moequant.system.overlap import Background
 
 GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
 _READ_VALUES = {"item", "tolist", "nonzero", "linalg_solve", "__bool__", "__int__", "__float__", "__index__"}

@@ -12,8 +12,9 @@ from pathlib import Path
 import torch
 from torch.distributed import TCPStore
 
-from moequant import cli, pipeline
+from moequant import cli
 from moequant.checkpoint.output import OutputFolder
+from moequant.pipeline import loop as pipeline
 
 _PROCESSES = multiprocessing.get_context("forkserver")  # torch and transformers are imported once, not by every rank
 _PROCESSES.set_forkserver_preload([__name__, "tests.tiny", "transformers.models.mixtral.modeling_mixtral"])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from moequant.evaluation.latency_engines import Session
+from moequant.benchmark.engines import Session
 from tests.evaluation.task_rows import write_rows, write_task_data
 
 ROOT = Path(__file__).parents[1]
@@ -34,10 +34,10 @@ def commands(page):
 def test_the_commands_run(page, source, quantized, run_cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("moequant.evaluation.kernel_timing._ceilings", lambda *_: (1e10, 1e11))
-    monkeypatch.setattr("moequant.evaluation.kernel_timing._BALLAST_BYTES", 1 << 16)
-    # A process for each model would import torch anew. tests/evaluation/test_latency.py starts real ones.
-    monkeypatch.setattr("moequant.evaluation.latency.open_session", lambda at: contextlib.nullcontext(Session(at)))
+    monkeypatch.setattr("moequant.benchmark.kernel_timing._ceilings", lambda *_: (1e10, 1e11))
+    monkeypatch.setattr("moequant.benchmark.kernel_timing._BALLAST_BYTES", 1 << 16)
+    # A process for each model would import torch anew. tests/benchmark/test_latency.py starts real ones.
+    monkeypatch.setattr("moequant.benchmark.latency.open_session", lambda at: contextlib.nullcontext(Session(at)))
     model = source("qwen3_moe", max_position_embeddings=32768, num_attention_heads=4, head_dim=32)
     made = tmp_path / "made"
     assert run_cli("quantize", model, "-o", made, "--recipe", "rtn").returncode == 0

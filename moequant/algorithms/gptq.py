@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from moequant.algorithms.curvature import Factor, take_rows
-from moequant.algorithms.first_use import is_trusted
-from moequant.algorithms.grid import Grid
+from moequant.schemes.integer import Grid
+from moequant.system.first_use import is_trusted
 
 _LEAF = 8  # columns rounded in a plain loop; all feedback over longer distances is a matrix product
 
@@ -18,7 +18,7 @@ def round_with_feedback(weight: Tensor, scales: Tensor, inputs: Factor, grid: Gr
     """Codes [E, N, K], as floats, for weight [E, N, K] and fixed scales [E, N, K / g]."""
     leaf, round_leaf = _LEAF, _round_leaf
     if is_trusted("rounding", _kernel_agrees, weight.device):
-        from moequant.algorithms import gpu_rounding
+        from moequant.kernels.gpu import rounding as gpu_rounding
 
         leaf, round_leaf = gpu_rounding.LEAF, gpu_rounding.round_leaf
     # Transposed, so that a column of the weight is a contiguous row of every expert.
@@ -51,7 +51,7 @@ def _round_leaf(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor
 
 def _kernel_agrees(device: torch.device) -> bool:
     """On small multiples of 1/8. Their sums are exact in any order, so every bit must agree, ties included."""
-    from moequant.algorithms import gpu_rounding
+    from moequant.kernels.gpu import rounding as gpu_rounding
 
     generator, columns = torch.Generator().manual_seed(0), gpu_rounding.LEAF - 1
 

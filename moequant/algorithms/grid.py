@@ -1,45 +1,15 @@
-"""The integer grid, and choosing each group's scale on it."""
+"""Choosing each group's scale."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from moequant.algorithms.first_use import is_trusted
+from moequant.schemes.integer import Grid
+from moequant.system.first_use import is_trusted
 
 _CACHED_ELEMENTS = 1 << 16  # the search makes many passes; on a processor they should stay in its L2 cache
-_RANGE_OF_BOTH_HALVES = (2.0**-24, 65280.0)  # fp16's least number, and the greatest bf16 that it holds
-
-
-@dataclass(frozen=True)
-class Grid:
-    bits: int
-    group_size: int
-    scale_dtype: torch.dtype
-    half_scales: bool = False  # the file holds them in fp16, and an engine may cast them to bf16
-
-    @property
-    def low(self) -> int:
-        return -(1 << (self.bits - 1))
-
-    @property
-    def high(self) -> int:
-        return (1 << (self.bits - 1)) - 1
-
-    def storable(self, scales: Tensor) -> Tensor:
-        """The nearest non-zero, finite scales that the file can hold. Codes are chosen for these."""
-        if self.half_scales:  # exact in both: fp16 keeps all 8 bits of a bf16, or when subnormal the first few
-            magnitudes = scales.abs().clamp_(*_RANGE_OF_BOTH_HALVES)
-            return magnitudes.copysign_(scales).bfloat16().half().float()
-        limits = torch.finfo(self.scale_dtype)
-        smallest = max(limits.smallest_normal * limits.eps, 1e-30)
-        return scales.abs().clamp_(smallest, limits.max).copysign_(scales).to(self.scale_dtype).float()
-
-    def round_(self, steps: Tensor) -> Tensor:
-        """Weights in units of their scale to codes, in place."""
-        return steps.round_().clamp_(self.low, self.high)
 
 
 def absmax_scales(weight: Tensor, grid: Grid) -> Tensor:
@@ -64,7 +34,7 @@ def search_scales(weight: Tensor, importance: Tensor | None, grid: Grid, reaches
     candidates = grid.storable(signed_peaks(groups) / levels)  # [C, E, N, G]
     roots = None if importance is None else importance.sqrt().unflatten(-1, (1, -1, grid.group_size))
     if is_trusted("scale search", _kernel_agrees, weight.device, grid, roots is not None):
-        from moequant.algorithms import gpu_rounding
+        from moequant.kernels.gpu import rounding as gpu_rounding
 
         errors = gpu_rounding.rounding_errors(groups, candidates, roots, grid)
     else:
@@ -102,7 +72,7 @@ def _rounding_errors(groups: Tensor, candidates: Tensor, roots: Tensor | None, g
 
 
 def _kernel_agrees(device: torch.device, grid: Grid, weighted: bool) -> bool:
-    from moequant.algorithms import gpu_rounding
+    from moequant.kernels.gpu import rounding as gpu_rounding
 
     shape = 2, 23, 3, grid.group_size
     groups = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(device)

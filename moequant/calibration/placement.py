@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from moequant.checkpoint.output import OutputFolder
-from moequant.devices import HOST, free_memory
 from moequant.errors import MoequantError
+from moequant.system.devices import HOST, free_memory
 
 _HOST_LIMIT = 2 << 30  # bytes always allowed; the rest is mapped from a file, which the system caches if it can
 _SHARE_OF_FREE_MEMORY = 0.15  # of the host's, for one array that a GPU has no room for

@@ -18,10 +18,10 @@ from moequant.calibration.routed import Routed, add, expert_neurons, take
 from moequant.calibration.statistics import LayerStatistics, Observer, stream_norms
 from moequant.calibration.stream import CalibrationStream
 from moequant.checkpoint.reader import Weight
-from moequant.devices import batch_tokens
 from moequant.models.families import Site
 from moequant.models.pruned import cut, routing_groups
 from moequant.models.streamed import Layer, batches
+from moequant.system.devices import batch_tokens
 
 _ATTENTION_WRITERS = ("o_proj", "out_proj")
 

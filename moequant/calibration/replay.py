@@ -12,7 +12,7 @@ from moequant.calibration.routed import held_back
 from moequant.calibration.statistics import energy_cap
 from moequant.checkpoint.reader import Weight
 from moequant.models.streamed import StreamedModel, batches
-from moequant.ranks import Ranks
+from moequant.system.ranks import Ranks
 
 REPLAYED_TOKENS = 16  # times the hidden size
 

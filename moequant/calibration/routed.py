@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from moequant.devices import batch_tokens
+from moequant.system.devices import batch_tokens
 
 
 @dataclass

@@ -14,7 +14,7 @@ from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.models.families import ATTENTION_NORM, Site
 from moequant.models.streamed import Layer, batches
-from moequant.ranks import ALONE, Ranks
+from moequant.system.ranks import ALONE, Ranks
 
 _SINK_NORM = 20  # times the median residual norm; real sinks reach hundreds or thousands
 _SINK_WEIGHT = 128  # every later token reads a sink's keys and values, so an error there is made many times over

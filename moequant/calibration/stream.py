@@ -18,10 +18,10 @@ from moequant.checkpoint.reader import Weight
 from moequant.models.families import Site
 from moequant.models.pruned import Pruned
 from moequant.models.streamed import StreamedModel, batches
-from moequant.overlap import Background
-from moequant.progress import Progress
-from moequant.ranks import Ranks
 from moequant.recipe import Stages
+from moequant.system.overlap import Background
+from moequant.system.progress import Progress
+from moequant.system.ranks import Ranks
 
 
 class CalibrationStream:

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from moequant.checkpoint.output import OutputFolder
 from moequant.checkpoint.tensor_files import TensorFiles
-from moequant.devices import batch_tokens
 from moequant.models.streamed import Layer, StreamedModel
-from moequant.numerics import deterministic_algorithms
-from moequant.overlap import Background
-from moequant.progress import Progress
-from moequant.ranks import Ranks
+from moequant.system.devices import batch_tokens
+from moequant.system.numerics import deterministic_algorithms
+from moequant.system.overlap import Background
+from moequant.system.progress import Progress
+from moequant.system.ranks import Ranks
 
 _POSITIONS_AT_ONCE = 128
 _TOKENS_AT_ONCE = 4096  # at most: autograd keeps several [tokens * k, H] arrays beside the layer

@@ -10,10 +10,10 @@ import jinja2
 import yaml
 from transformers import CONFIG_MAPPING
 
-from moequant.checkpoint.formats import FORMATS
 from moequant.checkpoint.manifest import mean_expert_error, starved_experts
-from moequant.checkpoint.schemes import describe_schemes, experts_differ
-from moequant.sizes import format_size
+from moequant.formats.compressed_tensors import FORMATS
+from moequant.formats.targets import describe_schemes, experts_differ
+from moequant.system.sizes import format_size
 
 _FP16_HEADROOM = 65504 / 4  # other text may drive activations higher than calibration did
 _MIXED_CAVEAT = (

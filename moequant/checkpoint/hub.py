@@ -16,7 +16,7 @@ from huggingface_hub.errors import (
 )
 
 from moequant.errors import MoequantError, brief
-from moequant.sizes import format_size
+from moequant.system.sizes import format_size
 
 # Other copies of the weights, which are neither downloaded nor carried into an output.
 OTHER_WEIGHTS = (

@@ -9,8 +9,8 @@ from typing import Any
 
 from moequant import __version__
 from moequant.checkpoint.hub import read_json
-from moequant.checkpoint.json_layout import COUNT, POSITIVE, require_layout
 from moequant.errors import MoequantError
+from moequant.system.json_layout import COUNT, POSITIVE, require_layout
 
 MANIFEST = "moequant.json"
 FORMAT_VERSION = 1

@@ -17,7 +17,7 @@ from torch import Tensor
 from moequant.checkpoint.hub import read_json
 from moequant.checkpoint.tensor_files import TensorFiles
 from moequant.errors import MoequantError
-from moequant.ranks import ALONE, Ranks
+from moequant.system.ranks import ALONE, Ranks
 
 WORK = ".moequant-work"  # inside the output while it is unfinished
 

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moequant.checkpoint import fp8
 from moequant.checkpoint.adapters import require_merged
-from moequant.checkpoint.expansion import expand, has_scattered_groups
-from moequant.checkpoint.formats import FORMAT, FORMATS, Format, Scheme
 from moequant.checkpoint.hub import fetch_config, fetch_folder, local_folder
-from moequant.checkpoint.quantization_config import require_well_formed
 from moequant.checkpoint.spellings import is_base_model, use_usual_names
 from moequant.checkpoint.stale_config import PLAIN_DTYPES, has_own_head, is_leftover, with_setting
 from moequant.checkpoint.tensor_files import TensorFiles
-from moequant.devices import HOST
 from moequant.errors import MoequantError
-from moequant.packing import PackedWeight
+from moequant.formats import fp8
+from moequant.formats.compressed_tensors import FORMAT, FORMATS, Format, Scheme
+from moequant.formats.expansion import expand, has_scattered_groups
+from moequant.formats.quantization_config import require_well_formed
+from moequant.schemes.packing import PackedWeight
+from moequant.system.devices import HOST
 
 Weight = Tensor | PackedWeight
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")

@@ -1,8 +1,8 @@
 """Names that transformers takes for a tensor as well as the usual one. Engines may not, so outputs get the latter."""
 
-from moequant.checkpoint.fp8 import OTHER_SCALE_NAMES, SCALE_SUFFIXES
 from moequant.checkpoint.stale_config import PREFIXES
 from moequant.checkpoint.tensor_files import TensorFiles
+from moequant.formats.fp8 import OTHER_SCALE_NAMES, SCALE_SUFFIXES
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _BASE_MODEL = ("embed_tokens.", "layers.", "norm.")

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from moequant.checkpoint.quantization_config import needs_more_than_weights
 from moequant.checkpoint.tensor_files import TensorFiles
+from moequant.formats.quantization_config import needs_more_than_weights
 
 HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 PREFIXES = ("model.", "model.language_model.", "language_model.model.")  # of the language model, on disk

@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moequant.checkpoint.hub import read_json
-from moequant.devices import HOST, upload
 from moequant.errors import MoequantError
+from moequant.system.devices import HOST, upload
 
 INDEX = "model.safetensors.index.json"
 _INDEX_LIMIT = 256_000_000  # bytes; that of a packed model with a trillion weights takes 25 MB

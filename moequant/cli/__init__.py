@@ -13,7 +13,7 @@ from moequant.cli import bench, evaluate, generate, inspect, quantize, recipes, 
 from moequant.cli.allocator import keep_freed_pages
 from moequant.cli.terminal import err, out
 from moequant.errors import MoequantError
-from moequant.launch import ReportedByFirstRank
+from moequant.system.launch import ReportedByFirstRank
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(inspect.inspect)

@@ -5,9 +5,9 @@ from typer import Argument, Option
 from moequant.cli.options import Device, ExpertCacheSize, HtmlFile, JsonFile, Model, TrustRemoteCode
 from moequant.cli.terminal import TerminalProgress, out, print_table, require_writable, write_json
 from moequant.errors import MoequantError
-from moequant.options import flag
 from moequant.report.latency import CACHE_COLUMNS, bench_page, cache_rows, comparisons, speedup_span
-from moequant.sizes import format_size
+from moequant.system.options import flag
+from moequant.system.sizes import format_size
 
 
 def bench(
@@ -47,11 +47,11 @@ def bench(
         raise MoequantError("--kernel takes one model or config file, and makes its own weights")
     common = _given(rounds=rounds, device=device, progress=TerminalProgress())
     if kernel:
-        from moequant.evaluation.kernel_timing import time_layer
+        from moequant.benchmark.kernel_timing import time_layer
 
         result = time_layer(model, **layer_options, **common)
     else:
-        from moequant.evaluation import latency
+        from moequant.benchmark import latency
 
         result = latency.bench(
             [model, *(outputs or ())], trust_remote_code=trust_remote_code, **model_options, **common

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from moequant.launch import current_launch
+from moequant.system.launch import current_launch
 
 
 def model_argument(metavar: str, help: str) -> Any:

@@ -9,12 +9,12 @@ import moequant
 from moequant.cli.options import Data, Device, Model, TrustRemoteCode
 from moequant.cli.terminal import TerminalProgress, out
 from moequant.cli.verify import print_verification
-from moequant.launch import current_launch
 from moequant.recipe import DEFAULT_RECIPE, load_recipe
-from moequant.sizes import format_size, parse_size
+from moequant.system.launch import current_launch
+from moequant.system.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
-    from moequant.pipeline import Result
+    from moequant.pipeline.loop import Result
 
 _STARVED_SHOWN = 4
 
@@ -85,9 +85,9 @@ def quantize(
 
 
 def _print_summary(model: str, data: list[str], result: "Result") -> None:
-    from moequant.calibration.windows import BUNDLED, HELD_OUT, SELF
     from moequant.checkpoint.card import caveat, serve_commands
     from moequant.checkpoint.manifest import error_meaning, is_calibrated, mean_expert_error, starved_experts
+    from moequant.data.windows import BUNDLED, HELD_OUT, SELF
 
     manifest, output = result.manifest, str(result.path)
     before, after = manifest["source"]["size"], manifest["size"]

@@ -7,7 +7,7 @@ from moequant.cli.options import Device, Output, TrustRemoteCode
 from moequant.cli.terminal import TerminalProgress, out
 
 if TYPE_CHECKING:
-    from moequant.evaluation.verification import Verification
+    from moequant.verification.verify import Verification
 
 
 def verify(

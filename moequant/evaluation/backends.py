@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from moequant.devices import compute_dtype, free_memory
 from moequant.errors import MoequantError
 from moequant.evaluation.vllm_args import missing_vllm, parse_vllm_args
 from moequant.models.attention import use_grouped_decoding
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
 from moequant.runtime.generation_config import read_generation_config
-from moequant.sizes import format_size
+from moequant.system.devices import compute_dtype, free_memory
+from moequant.system.sizes import format_size
 
 _GENERATION_ROWS = 16
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moequant.calibration.windows import Windows
+from moequant.data.windows import Windows
 from moequant.errors import MoequantError
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
-from moequant.progress import SILENT, Progress
+from moequant.system.progress import SILENT, Progress
 
 _POSITIONS_AT_ONCE = 128  # bounds the fp32 logits
 

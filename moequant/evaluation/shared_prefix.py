@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from moequant.devices import batch_tokens
+from moequant.system.devices import batch_tokens
 
 Tokens = tuple[int, ...]
 _CACHED_TOKENS = 16384  # bounds the keys and values of a batch, each row of which holds a copy of the prefix

@@ -8,7 +8,7 @@ from typing import Any
 import datasets
 
 from moequant.errors import MoequantError
-from moequant.json_lines import read_json_lines
+from moequant.system.json_lines import read_json_lines
 
 _WHOLE_SET = (None, "main", "default", "all")  # the names that the Hub gives a data set's only part
 _OWN_FILES = ("json", "csv", "parquet", "text", "arrow")  # loaders of a task that names its files itself

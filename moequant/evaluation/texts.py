@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from moequant.calibration.windows import SELF, WindowReader, Windows
 from moequant.checkpoint.manifest import read_manifest
+from moequant.data.windows import SELF, WindowReader, Windows
 from moequant.errors import MoequantError
 from moequant.models.stored import StoredModel
-from moequant.progress import Progress
+from moequant.system.progress import Progress
 
 
 def read_unseen(

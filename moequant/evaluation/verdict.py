@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from moequant.checkpoint.quantization_config import quantized_at_run_time
+from moequant.formats.quantization_config import quantized_at_run_time
 from moequant.models.stored import StoredModel
 
 _ROUNDING = 1e-9  # so that a drop of exactly the limit passes

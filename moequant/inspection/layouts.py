@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from moequant.errors import MoequantError
-from moequant.footprint import tensor_sizes
 from moequant.inspection.kv_cache import CACHE_ITEMSIZE
 from moequant.inspection.serving import Server
 from moequant.inspection.structure import Structure
 from moequant.inspection.weights import declared_schemes, stored_sizes
 from moequant.models.architecture import Architecture
-from moequant.plan import Plan, make_plan
+from moequant.planning.footprint import tensor_sizes
+from moequant.planning.plan import Plan, make_plan
 from moequant.recipe import Recipe
 
 

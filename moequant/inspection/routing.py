@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from moequant.calibration.statistics import Observer
-from moequant.calibration.windows import Windows
+from moequant.data.windows import Windows
 from moequant.inspection.placement import balanced, imbalance, in_order
 from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
-from moequant.progress import Progress
+from moequant.system.progress import Progress
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from moequant.errors import MoequantError
 from moequant.inspection.kv_cache import CACHE_ITEMSIZE, Attention
 from moequant.inspection.structure import Structure
 from moequant.inspection.weights import ROUTER
-from moequant.sizes import parse_size
+from moequant.system.sizes import parse_size
 
 GPU_COUNTS = (1, 2, 4, 8, 16)
 USABLE_SHARE = 0.9  # of a GPU; the rest is for the CUDA context, graphs and fragmentation

@@ -11,9 +11,9 @@ from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
 from moequant.checkpoint.reader import Checkpoint
 from moequant.errors import MoequantError
-from moequant.footprint import distinct_tensors
 from moequant.models.architecture import Architecture, parsed_floats
 from moequant.models.families import FAMILIES
+from moequant.planning.footprint import distinct_tensors
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _TOP_KS = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from moequant.calibration.windows import WindowReader, window_length
 from moequant.checkpoint.card import serve_command
-from moequant.checkpoint.fp8 import quantization_name
 from moequant.checkpoint.reader import Checkpoint
-from moequant.devices import choose_device
+from moequant.data.windows import WindowReader, window_length
 from moequant.errors import MoequantError
+from moequant.formats.fp8 import quantization_name
 from moequant.inspection.findings import provenance_findings, routing_findings
 from moequant.inspection.kv_cache import attention_kinds
 from moequant.inspection.layouts import Layout, choose_layout, layouts_as_is, layouts_once_quantized
@@ -25,10 +24,11 @@ from moequant.inspection.structure import Structure
 from moequant.inspection.weights import Described, current_size, has_weights
 from moequant.models.architecture import Architecture
 from moequant.models.trial import require_streamable
-from moequant.options import flag, listed
-from moequant.plan import Plan, make_plan
-from moequant.progress import SILENT, Progress
+from moequant.planning.plan import Plan, make_plan
 from moequant.recipe import DEFAULT_RECIPE, Recipe, load_recipe
+from moequant.system.devices import choose_device
+from moequant.system.options import flag, listed
+from moequant.system.progress import SILENT, Progress
 
 _SAMPLES = 16
 _EXPERT_GPUS = 8

@@ -7,16 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from moequant.algorithms.rotation import Rotation
-from moequant.checkpoint.formats import FORMAT, FORMATS, Scheme
-from moequant.checkpoint.fp8 import is_fp8_config
 from moequant.checkpoint.reader import Checkpoint
-from moequant.footprint import carried_size, language_model_size, packed_size
+from moequant.formats.compressed_tensors import FORMAT, FORMATS, Scheme
+from moequant.formats.fp8 import is_fp8_config
 from moequant.inspection.structure import Structure
 from moequant.models.architecture import Architecture
 from moequant.models.rotated import Rotated, residual_obstacle
 from moequant.models.stored import StoredModel, disk_name
 from moequant.models.written import as_written
-from moequant.plan import HEAD, Plan
+from moequant.planning.footprint import carried_size, language_model_size, packed_size
+from moequant.planning.plan import HEAD, Plan
 from moequant.recipe import Recipe
 
 ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)\.")

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, pad, silu
 
-from moequant.devices import compute_dtype
 from moequant.kernels import cpu_layout
 from moequant.kernels.cpu_layout import ROW_MULTIPLE, shuffle_columns
 from moequant.kernels.slots import Slots, Turns, in_place
-from moequant.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight
+from moequant.system.devices import compute_dtype
 
 # The int4 product multiplies in FP32 and decodes the weight anew for every four tokens. Beyond this many tokens at
 # 4 bits, and half as many at 8, expanding it once for a dense product is faster. That is for each thread: the product

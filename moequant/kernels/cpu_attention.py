@@ -7,7 +7,7 @@ does use the bf16 instructions.
 import torch
 from torch import Tensor
 
-from moequant.devices import compute_dtype
+from moequant.system.devices import compute_dtype
 
 _BLOCK = 128  # queries at once
 _LENGTHS = range(96, 4097)  # shorter prompts are all overhead, and the scores of longer ones leave the cache

@@ -18,7 +18,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from moequant.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight
 
 ROW_MULTIPLE = 64  # whole strips of either width
 _UNIT_STEPS = [1, 1], [0, 0], [1, 1]  # a convolution's stride, padding and dilation

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moequant.algorithms.first_use import Verdicts, passes_once
 from moequant.kernels.reference import ReferenceExperts, ReferenceLinear
 from moequant.kernels.routing import Routing, route
-from moequant.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight
+from moequant.system.first_use import Verdicts, passes_once
 
 # Relative error of a token's output. Rounding to bf16 gives about 0.005; a misplaced code or scale gives about 1.
 TOLERANCE = 0.03

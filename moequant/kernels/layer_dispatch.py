@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moequant.algorithms.first_use import is_trusted
 from moequant.kernels import layer_reference
 from moequant.kernels.layer_reference import Norm
+from moequant.system.first_use import is_trusted
 
 _TOLERANCE = 0.01  # relative error of a whole result; one more rounding to bf16 gives 0.002
 _FEW_PRODUCTS = 1 << 23  # beyond these, a weight is better read once for all tokens

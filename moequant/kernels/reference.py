@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
 from moequant.kernels.slots import Slots, in_place
-from moequant.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight
 
 
 class ReferenceLinear(nn.Module):

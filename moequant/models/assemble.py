@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moequant.checkpoint.reader import Weight
-from moequant.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight
 
 
 def fill(

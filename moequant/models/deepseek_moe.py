@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from moequant.checkpoint.reader import Checkpoint, Weight
-from moequant.devices import HOST
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel
+from moequant.system.devices import HOST
 
 _REQUIRED = {"scoring_func": "softmax", "moe_layer_freq": 1, "attention_bias": False}  # also their defaults
 _REPLACED = ("auto_map", "n_routed_experts", "n_shared_experts", "first_k_dense_replace", "pretraining_tp", *_REQUIRED)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from moequant.checkpoint.reader import Checkpoint, Weight
-from moequant.devices import HOST
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel
+from moequant.system.devices import HOST
 
 _MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
 # Stated outright, since Mixtral's defaults are not Granite's.

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from moequant.checkpoint.reader import Weight
-from moequant.devices import HOST
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel
+from moequant.system.devices import HOST
 
 PRUNING_LIMIT = 0.75
 _COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")

@@ -8,10 +8,10 @@ from torch import Tensor
 from moequant.algorithms.rotation import Rotation
 from moequant.checkpoint.reader import Weight
 from moequant.checkpoint.side_files import unread_drafts
-from moequant.devices import HOST
 from moequant.models.architecture import Architecture
 from moequant.models.families import ATTENTION_NORM, FEED_FORWARD_NORM, STREAM_WRITERS, VALUES
 from moequant.models.stored import EMBEDDING, StoredModel
+from moequant.system.devices import HOST
 
 _FINAL_NORM, _HEAD = "model.norm.weight", "lm_head.weight"
 _ROWS_AT_ONCE = 2048

@@ -8,13 +8,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from moequant.checkpoint.fp8 import RUN_TIME_SCALE
 from moequant.checkpoint.reader import Checkpoint, Weight, is_finite
 from moequant.checkpoint.stale_config import HEADS, PREFIXES, has_own_head
-from moequant.devices import HOST
 from moequant.errors import MoequantError
+from moequant.formats.fp8 import RUN_TIME_SCALE
 from moequant.models.architecture import Architecture
-from moequant.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight
+from moequant.system.devices import HOST
 
 EMBEDDING = "model.embed_tokens.weight"
 

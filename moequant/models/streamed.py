@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from moequant.checkpoint.reader import Weight
-from moequant.devices import batch_tokens, compute_dtype, limit_kernel_caches
 from moequant.errors import MoequantError
 from moequant.models.assemble import fill, fill_buffers, route_in_fp32
 from moequant.models.stored import EMBEDDING, StoredModel
+from moequant.system.devices import batch_tokens, compute_dtype, limit_kernel_caches
 
 
 def batches(hidden: Tensor, device: torch.device) -> Iterator[slice]:

@@ -16,11 +16,11 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from moequant.checkpoint.reader import Weight
-from moequant.devices import HOST, choose_device, compute_dtype
 from moequant.errors import MoequantError, brief
 from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import Layer, StreamedModel
+from moequant.system.devices import HOST, choose_device, compute_dtype
 
 _ROWS, _LENGTH = 3, 8  # a tensor of two rows would pass for the pair that some models expect of a layer
 _SEVERAL_OUTPUTS = "its layers return more than the residual stream, and moequant carries nothing else between them"

@@ -9,7 +9,7 @@ from moequant.report.curves import Curves, Series
 from moequant.report.experts import expert_figures, recipe_summary, schemes_summary
 from moequant.report.latency import latency_figures, speed_remark, speed_rows
 from moequant.report.page import Block, Page, Remark, Section, Table
-from moequant.sizes import format_size
+from moequant.system.sizes import format_size
 
 
 def comparison_page(

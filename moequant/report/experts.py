@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from moequant.checkpoint.manifest import error_meaning
-from moequant.checkpoint.schemes import describe_schemes
+from moequant.formats.targets import describe_schemes
 from moequant.report.curves import Curves, Series
 from moequant.report.heat_maps import error_edges, error_map, load_map
 from moequant.report.page import Block

@@ -9,7 +9,7 @@ from moequant.report.curves import Curves, Series
 from moequant.report.experts import expert_figures, recipe_summary, schemes_summary
 from moequant.report.heat_maps import load_map
 from moequant.report.page import Block, Commands, Page, Remark, Section, Table
-from moequant.sizes import counted, format_size
+from moequant.system.sizes import counted, format_size
 
 # Each figure of a layer: its key, its title, how it is written, and which end of its range is the bad one.
 _ROUTING_FIGURES = (

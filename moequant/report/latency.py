@@ -5,7 +5,7 @@ from typing import Any
 
 from moequant.report.curves import Curves, Series
 from moequant.report.page import Block, Page, Remark, Section, Table
-from moequant.sizes import counted, format_size
+from moequant.system.sizes import counted, format_size
 
 Case = dict[str, Any]
 _PHASES = (("token", "for each token"), ("first_token", "to the first token"))

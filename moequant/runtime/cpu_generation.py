@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moequant.devices import compute_dtype
 from moequant.runtime.specialize import specialize
+from moequant.system.devices import compute_dtype
 
 # By head: a checksum of its weight, and the copy. Not kept in the module, since oneDNN's tensors cannot be copied.
 _copies: weakref.WeakKeyDictionary[nn.Module, tuple[int, Tensor]] = weakref.WeakKeyDictionary()

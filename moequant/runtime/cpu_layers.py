@@ -10,10 +10,10 @@ from torch.nn.functional import linear
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
-from moequant.devices import compute_dtype
 from moequant.kernels import cpu_attention
 from moequant.models.attention import use_grouped_decoding
 from moequant.runtime.specialize import specialize
+from moequant.system.devices import compute_dtype
 
 _ATTENTION = "moequant_cpu_sdpa"
 _SCORE_OPTIONS = ("softcap", "position_bias", "s_aux")  # ways in which a family may change its attention scores

@@ -11,21 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from moequant.checkpoint.reader import Checkpoint, Weight
-from moequant.devices import choose_device
 from moequant.errors import MoequantError
 from moequant.kernels.dispatch import prepare_experts, prepare_linear
 from moequant.kernels.reference import ReferenceExperts, ReferenceLinear
 from moequant.models.assemble import fill, fill_buffers
 from moequant.models.stored import StoredModel
-from moequant.packing import PackedWeight
-from moequant.progress import SILENT, Progress
 from moequant.runtime.cpu_layers import streamline
 from moequant.runtime.expert_cache.cache import ExpertCache
 from moequant.runtime.generation_config import read_generation_config
 from moequant.runtime.packed_model import PackedLanguageModel, PackedModel
 from moequant.runtime.routers import prepare_router
 from moequant.runtime.specialize import specialize
-from moequant.sizes import parse_size
+from moequant.schemes.packing import PackedWeight
+from moequant.system.devices import choose_device
+from moequant.system.progress import SILENT, Progress
+from moequant.system.sizes import parse_size
 
 
 @torch.no_grad()

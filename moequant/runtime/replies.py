@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, TextStreamer
 
-from moequant.calibration.chat import chat_ids, encodable
-from moequant.checkpoint.json_layout import require_layout
 from moequant.checkpoint.reader import Checkpoint
+from moequant.data.chat import chat_ids, encodable
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
-from moequant.progress import SILENT, Progress
 from moequant.runtime.generation_config import read_generation_config
 from moequant.runtime.loader import load
+from moequant.system.json_layout import require_layout
+from moequant.system.progress import SILENT, Progress
 
 _TOKEN = range(-(1 << 31), 1 << 31)
 # Where a reply ends and what it may not hold.

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from moequant.algorithms.awq import relative_rows, similar_columns
 from moequant.algorithms.curvature import take_rows
-from moequant.algorithms.grid import Grid
 from moequant.algorithms.two_sided import RowFeedback
 from moequant.calibration.statistics import ExpertStatistics
-from moequant.devices import solver_elements
-from moequant.packing import PackedWeight
-from moequant.ranks import Ranks
 from moequant.recipe import Recipe
+from moequant.schemes.integer import Grid
+from moequant.schemes.packing import PackedWeight
 from moequant.solver.folds import search_scales
 from moequant.solver.rounding import Inputs, join_over_ranks, round_weight
+from moequant.system.devices import solver_elements
+from moequant.system.ranks import Ranks
 
 _BORROWED_TOKENS = 256  # each expert's Hessian gets its layer's, weighted as this many tokens
 _SAFE_PEAK = 65504 / 8  # no scale may raise a neuron's activations past this, or fp16 serving could overflow

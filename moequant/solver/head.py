@@ -3,14 +3,14 @@
 import torch
 
 from moequant.algorithms.gram import Gram
-from moequant.algorithms.grid import Grid
 from moequant.calibration.stream import CalibrationStream
-from moequant.devices import solver_elements
 from moequant.models.stored import StoredModel
-from moequant.packing import PackedWeight
-from moequant.plan import Plan
-from moequant.ranks import Ranks
+from moequant.planning.plan import Plan
+from moequant.schemes.integer import Grid
+from moequant.schemes.packing import PackedWeight
 from moequant.solver.rounding import Inputs, join_over_ranks, round_weight
+from moequant.system.devices import solver_elements
+from moequant.system.ranks import Ranks
 
 
 @torch.no_grad()

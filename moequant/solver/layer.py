@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from moequant.algorithms.awq import relative_rows
-from moequant.algorithms.grid import Grid
 from moequant.algorithms.ridge import ridge_change
 from moequant.algorithms.two_sided import RowFeedback
 from moequant.calibration.replay import Replay
@@ -16,11 +15,12 @@ from moequant.calibration.statistics import LayerStatistics
 from moequant.checkpoint.reader import Weight
 from moequant.models.architecture import Architecture
 from moequant.models.families import FEED_FORWARD_NORM, STREAM_WRITERS, Site
-from moequant.plan import EXPERTS, Plan
-from moequant.ranks import ALONE, Ranks
+from moequant.planning.plan import EXPERTS, Plan
+from moequant.schemes.integer import Grid
 from moequant.solver.experts import ExpertSolver
 from moequant.solver.folds import fold, search_scales
 from moequant.solver.rounding import Inputs, round_weight
+from moequant.system.ranks import ALONE, Ranks
 
 _DRIFT_SHRINKAGE = 2.0  # light: the drift is nearly linear in the inputs, so what is fitted carries over to other text
 

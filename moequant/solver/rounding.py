@@ -7,12 +7,13 @@ from torch import Tensor
 
 from moequant.algorithms.curvature import Factor, factor
 from moequant.algorithms.gptq import round_with_feedback
-from moequant.algorithms.grid import Grid, absmax_scales, expand, round_to_nearest, search_scales
+from moequant.algorithms.grid import absmax_scales, expand, round_to_nearest, search_scales
 from moequant.algorithms.two_sided import RowFeedback
-from moequant.devices import download
-from moequant.packing import PackedWeight
-from moequant.ranks import Ranks
 from moequant.recipe import Recipe
+from moequant.schemes.integer import Grid
+from moequant.schemes.packing import PackedWeight
+from moequant.system.devices import download
+from moequant.system.ranks import Ranks
 
 # Past these, a search of 32 reaches gained 1%. At 8 bits clipping never pays.
 REACHES = {4: (0.96, 1.01, 1.06, 1.11, 1.17, 1.24), 8: (1.0, 0.99)}

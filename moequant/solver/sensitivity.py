@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from moequant.algorithms.curvature import factor
 from moequant.algorithms.gram import Gram
-from moequant.algorithms.grid import Grid, expand, round_to_nearest, search_scales, signed_peaks
+from moequant.algorithms.grid import expand, round_to_nearest, search_scales, signed_peaks
 from moequant.calibration.gradients import output_widths, watch_gradients
 from moequant.calibration.sweep import Sweep
-from moequant.checkpoint.schemes import Scheme
+from moequant.formats.targets import Scheme
 from moequant.models.streamed import Layer
-from moequant.plan import EXPERTS, HEAD, part_name
+from moequant.planning.plan import EXPERTS, HEAD, Losses, part_name
 from moequant.recipe import Stages
+from moequant.schemes.integer import Grid
 from moequant.solver.rounding import REACHES
 
-Losses = dict[str, dict[Scheme, float]]  # by `part_name` of a module, or HEAD
 PROBED_TOKENS = 4  # times the hidden size: only a few numbers are wanted of each matrix
 _SAMPLED_ELEMENTS = 1 << 17
 _ELEMENTS_AT_ONCE = 1 << 18

@@ -21,10 +21,10 @@ import psutil
 import torch
 from transformers import GenerationConfig
 
-from moequant.calibration.windows import HELD_OUT, WindowReader
+from moequant.benchmark.engines import peak_resident_bytes
 from moequant.checkpoint.reader import Checkpoint
 from moequant.cli.terminal import print_table
-from moequant.evaluation.latency_engines import peak_resident_bytes
+from moequant.data.windows import HELD_OUT, WindowReader
 from moequant.models.stored import StoredModel
 from scripts.cache_checks import contenders
 

@@ -22,10 +22,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from moequant.algorithms import gpu_rounding
-from moequant.algorithms.grid import Grid
 from moequant.kernels.gpu import modules, router, tiles
+from moequant.kernels.gpu import rounding as gpu_rounding
 from moequant.kernels.routing import Routing
+from moequant.schemes.integer import Grid
 from scripts.gpu_checks.emulator import GPUS
 from scripts.gpu_checks.problems import SHAPES, random_inputs, random_layer, random_weight
 from scripts.gpu_checks.tuning import CANDIDATES

@@ -18,9 +18,9 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
-from moequant.algorithms import first_use
 from moequant.kernels import dispatch
 from moequant.kernels.gpu import launching, tiles
+from moequant.system import first_use
 
 GPUS = {
     "A100": tiles.Gpu(capability=80, processors=108, shared_bytes=163 * 1024),

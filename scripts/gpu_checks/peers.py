@@ -13,7 +13,7 @@ from moequant.kernels.gpu import tiles
 from moequant.kernels.gpu.grouped import weighted_sum
 from moequant.kernels.gpu.launching import overlap_options, wait_for_inputs
 from moequant.kernels.gpu.sorting import sort_pairs
-from moequant.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight
 from scripts.gpu_checks import vllm_files
 from scripts.gpu_checks.vllm_files import call_with_known
 

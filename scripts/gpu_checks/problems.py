@@ -6,7 +6,7 @@ import torch
 
 from moequant.algorithms.curvature import factor
 from moequant.algorithms.grid import absmax_scales
-from moequant.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight
 
 
 class Shape(NamedTuple):

@@ -6,13 +6,14 @@ from unittest.mock import patch
 
 import torch
 
-from moequant.algorithms import first_use
 from moequant.algorithms.gptq import round_with_feedback
 from moequant.algorithms.gram import Gram
-from moequant.algorithms.grid import Grid, search_scales
-from moequant.devices import HOST, solver_elements
+from moequant.algorithms.grid import search_scales
 from moequant.recipe import DEFAULT_RECIPE, load_recipe
+from moequant.schemes.integer import Grid
 from moequant.solver.rounding import REACHES, Inputs, round_weight
+from moequant.system import first_use
+from moequant.system.devices import HOST, solver_elements
 from scripts.gpu_checks.problems import random_rounding, same_rows
 
 _GRID = Grid(4, 128, torch.bfloat16)

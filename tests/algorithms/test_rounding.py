@@ -5,8 +5,9 @@ import torch
 
 from moequant.algorithms.curvature import factor
 from moequant.algorithms.gptq import round_with_feedback
-from moequant.algorithms.grid import Grid, absmax_scales, expand, round_to_nearest, search_scales
+from moequant.algorithms.grid import absmax_scales, expand, round_to_nearest, search_scales
 from moequant.algorithms.two_sided import RowFeedback
+from moequant.schemes.integer import Grid
 
 GRID = Grid(4, 32, torch.bfloat16)
 

@@ -3,8 +3,9 @@ import torch
 
 from moequant.algorithms.awq import relative_rows, search_channel_scales
 from moequant.algorithms.gram import Gram
-from moequant.algorithms.grid import Grid, expand, round_to_nearest, search_scales
+from moequant.algorithms.grid import expand, round_to_nearest, search_scales
 from moequant.algorithms.rotation import Rotation
+from moequant.schemes.integer import Grid
 
 EXPONENTS = [(0, 0), (0.25, 0), (0.5, 0), (1, 0)]
 

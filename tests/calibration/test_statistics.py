@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from moequant.calibration.statistics import Observer
-from moequant.job import open_source
 from moequant.models.streamed import StreamedModel
+from moequant.pipeline.job import open_source
 from tests.tiny import FAMILIES, random_ids
 
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from moequant import json_lines
+from moequant.system import json_lines
 from tests.cli.test_quantize import assert_refused
 from tests.tiny import tiny_config
 

@@ -8,8 +8,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub.errors import RepositoryNotFoundError
 
-from moequant import resources
 from moequant.checkpoint.output import OutputFolder
+from moequant.pipeline import resources
 from tests.tiny import edit_config, tiny_config
 
 SMALL = ("--samples", 8, "--seq-len", 64)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from moequant.algorithms.grid import Grid
 from moequant.recipe import load_recipe
+from moequant.schemes.integer import Grid
 from moequant.solver.rounding import Inputs, round_weight
 from tests.reference import dequantized_copy
 from tests.tiny import read_tensors

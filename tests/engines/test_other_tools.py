@@ -16,7 +16,7 @@ import torch
 import moequant
 from moequant import MoequantError
 from moequant.checkpoint.reader import Checkpoint
-from moequant.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight
 from tests.tiny import edit_config, edit_tensors
 from tests.vllm_environment import VLLM_PYTHON, needs_vllm
 

@@ -12,7 +12,7 @@ import moequant
 from moequant.models.written import _NEVER_TIED_IN_SGLANG
 from tests.engines import sglang_matcher
 from tests.engines.sources import make_source
-from tests.test_budget import SMALL, smallest
+from tests.planning.test_budget import SMALL, smallest
 from tests.tiny import read_tensors
 
 ROOT = os.environ.get("MOEQUANT_SGLANG")

@@ -16,11 +16,11 @@ import torch
 
 import moequant
 from moequant.checkpoint.manifest import read_manifest
-from moequant.checkpoint.schemes import experts_differ
+from moequant.formats.targets import experts_differ
 from tests.engines.sources import SOURCES, family_of, make_source
+from tests.planning.test_budget import smallest
 from tests.real_configs import REAL_CONFIGS
 from tests.reference import dequantized_copy, stock_logits
-from tests.test_budget import smallest
 from tests.tiny import edit_tensors, random_ids
 from tests.vllm_environment import VLLM_PYTHON, needs_vllm
 

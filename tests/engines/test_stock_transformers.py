@@ -9,11 +9,11 @@ import torch
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 import moequant
-from moequant.checkpoint.formats import FORMAT, is_misread_in_silence
-from moequant.checkpoint.schemes import Scheme, Targets
-from moequant.packing import PackedWeight
+from moequant.formats.compressed_tensors import FORMAT, is_misread_in_silence
+from moequant.formats.targets import Scheme, Targets
+from moequant.schemes.packing import PackedWeight
+from tests.planning.test_budget import SMALL, parts, smallest
 from tests.reference import dequantized_copy, distance, stock_logits
-from tests.test_budget import SMALL, parts, smallest
 from tests.tiny import random_ids
 
 compressed_tensors = pytest.importorskip("compressed_tensors")

@@ -13,7 +13,7 @@ import torch
 pytest.importorskip("triton")
 
 from moequant.kernels.reference import ReferenceExperts
-from moequant.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight
 from scripts.gpu_checks import jobs, peers, report
 from scripts.gpu_checks.emulator import emulated_gpu
 from scripts.gpu_checks.problems import Shape

@@ -5,9 +5,12 @@ import torch
 
 pytest.importorskip("triton")
 
-from moequant.algorithms import first_use, gptq, gpu_rounding
+from moequant.algorithms import gptq
 from moequant.algorithms import grid as grids
-from moequant.algorithms.grid import Grid, round_to_nearest, search_scales
+from moequant.algorithms.grid import round_to_nearest, search_scales
+from moequant.kernels.gpu import rounding as gpu_rounding
+from moequant.schemes.integer import Grid
+from moequant.system import first_use
 from scripts.gpu_checks.compiling import compile_solver, faults
 from scripts.gpu_checks.emulator import GPUS
 from scripts.gpu_checks.problems import random_rounding, same_rows

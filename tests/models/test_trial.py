@@ -7,7 +7,7 @@ from transformers import CONFIG_MAPPING
 
 import moequant
 from moequant import MoequantError
-from moequant.job import open_source
+from moequant.pipeline.job import open_source
 from tests.tiny import tiny_config
 
 SMALL = {"vocab_size": 288, "hidden_size": 128, "num_hidden_layers": 2, "pad_token_id": None}

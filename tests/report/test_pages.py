@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from moequant.evaluation.latency import Case, compare, summarize
+from moequant.benchmark.latency import Case, compare, summarize
 from moequant.report.comparison import comparison_page
 from moequant.report.curves import Curves
 from moequant.report.heat_maps import error_edges, error_map, load_map
@@ -118,8 +118,8 @@ def test_the_bench_page_names_the_cases_that_are_lost():
 
 
 def test_bench_writes_a_page_for_one_layer(run_cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("moequant.evaluation.kernel_timing._ceilings", lambda *_: (1e10, 1e11))
-    monkeypatch.setattr("moequant.evaluation.kernel_timing._BALLAST_BYTES", 1 << 16)
+    monkeypatch.setattr("moequant.benchmark.kernel_timing._ceilings", lambda *_: (1e10, 1e11))
+    monkeypatch.setattr("moequant.benchmark.kernel_timing._BALLAST_BYTES", 1 << 16)
     (tmp_path / "config.json").write_text(json.dumps(tiny_config("mixtral")))
     flags = "--kernel", "--tokens", "1,8", "--rounds", 1, "--html", tmp_path / "page.html"
     assert run_cli("bench", tmp_path / "config.json", *flags).returncode == 0

@@ -2,9 +2,9 @@ import copy
 import re
 import shutil
 
-from moequant.checkpoint.formats import FORMAT
 from moequant.checkpoint.reader import Checkpoint
-from moequant.packing import PackedWeight
+from moequant.formats.compressed_tensors import FORMAT
+from moequant.schemes.packing import PackedWeight
 from tests.tiny import edit_config, edit_tensors
 
 

@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moequant.errors import MoequantError
-from moequant.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight
 
 STRIP = tl.constexpr(16)  # rows
 BLOCK = tl.constexpr(64)  # columns

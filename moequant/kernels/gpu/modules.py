@@ -9,7 +9,7 @@ from moequant.kernels.gpu import decode, grouped, tiles
 from moequant.kernels.gpu.layout import Repacked, repack
 from moequant.kernels.gpu.tiles import Plan, Tile
 from moequant.kernels.slots import Slots
-from moequant.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight
 
 
 class TritonExperts(nn.Module):

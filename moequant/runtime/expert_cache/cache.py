@@ -24,7 +24,7 @@ from moequant.runtime.expert_cache.pinned import PinnedStore
 from moequant.runtime.expert_cache.policy import DecayedFrequency
 from moequant.runtime.expert_cache.pool import Pool
 from moequant.runtime.expert_cache.stats import CacheStats
-from moequant.sizes import format_minimum, format_size
+from moequant.system.sizes import format_minimum, format_size
 
 _MOST_SLOTS = 1 << 15  # the GPU's decode kernel has 15 bits for one
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from moequant.errors import MoequantError
-from moequant.sizes import format_size
+from moequant.system.sizes import format_size
 
 _ADVICE_BYTES = 128 << 10  # Linux cuts a longer request down to the disk's read-ahead limit, which can be this low
 _LARGE_FILES = "/var/tmp"  # /tmp is often held in memory

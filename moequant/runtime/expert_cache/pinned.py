@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moequant.errors import MoequantError
-from moequant.sizes import format_size
+from moequant.system.sizes import format_size
 
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags: every GPU can address the memory
 

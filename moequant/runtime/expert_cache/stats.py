@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy
 
-from moequant.sizes import format_size
+from moequant.system.sizes import format_size
 
 _TIMED_TOKENS = 100_000  # the latest are kept, so that a long run does not grow
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from moequant.algorithms.first_use import passes_once
 from moequant.runtime.graph.decoder import Decoder
 from moequant.runtime.graph.fusing import fused_twin, twin
+from moequant.system.first_use import passes_once
 
 _PROMPT_TOKENS, _LATER_TOKENS = 3, 5
 # The relative error of the median token's logits. It is wide because a near tie in a router can go either way.

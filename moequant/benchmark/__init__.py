@@ -1,0 +1,1 @@
+"""`bench`: latency, throughput and memory."""

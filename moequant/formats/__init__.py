@@ -1,0 +1,1 @@
+"""How packed weights lie in files."""

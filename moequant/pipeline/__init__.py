@@ -1,0 +1,1 @@
+"""The loop, and what surrounds it: a run's inputs, resources and output."""

@@ -1,0 +1,64 @@
+"""Settling the schemes of a run that has a size budget."""
+
+from dataclasses import replace
+
+from moequant.calibration.sweep import Sweep, spread_rows
+from moequant.checkpoint.hub import read_json
+from moequant.checkpoint.output import OutputFolder
+from moequant.errors import MoequantError
+from moequant.formats.targets import Scheme
+from moequant.models.pruned import Pruned
+from moequant.models.streamed import StreamedModel
+from moequant.pipeline.job import Job
+from moequant.pipeline.resources import can_overlap
+from moequant.planning.budget import best_plan, choices, estimated_loss
+from moequant.planning.footprint import folder_limit
+from moequant.planning.plan import Losses
+from moequant.solver.sensitivity import PROBED_TOKENS, measure_losses
+from moequant.system.progress import Progress
+from moequant.system.sizes import format_size
+
+
+def fit_to_budget(job: Job, folder: OutputFolder, progress: Progress) -> Job:
+    """The job with the schemes that lose the least within its budget. A resumed run chooses as the first one did."""
+    record = folder.work / "losses.json"
+    if not job.ranks.from_first(record.exists):
+        losses = _measure(job, folder, progress)
+        rows = {part: [[s.bits, s.group_size, loss] for s, loss in each.items()] for part, each in losses.items()}
+        job.ranks.from_first(lambda: folder.write_json(record, rows, indent=None))
+    rows = job.ranks.from_first(lambda: read_json(record))
+    losses = {part: {Scheme(int(bits), int(size)): loss for bits, size, loss in each} for part, each in rows.items()}
+    plan = best_plan(job.model, job.plan, losses)
+    # Only a ratio is shown: the estimate leaves out changed routing, and is itself too low.
+    share = estimated_loss(plan, losses) / max(estimated_loss(job.plan, losses), 1e-30)
+    assert plan.budget
+    progress.note(
+        f"Plan: at most {format_size(folder_limit(job.model, plan))} of the {format_size(plan.budget.size)} allowed. "
+        f"Its rounding error is estimated at {share:.0%} of that with every part at its smallest."
+    )
+    return replace(job, plan=plan)
+
+
+def require_within_budget(job: Job, folder: OutputFolder) -> None:
+    if not job.plan.budget:
+        return
+    files = [path for path in folder.path.rglob("*") if path.is_file() and folder.work not in path.parents]
+    size = sum(path.stat().st_size for path in (*files, folder.staged_config))
+    if size > job.plan.budget.size:
+        raise MoequantError(
+            f"{folder.path} came to {size:,} bytes, over the {job.plan.budget.size:,} of --target-size, and is left "
+            "without its config; delete it, and ask for a little less"
+        )
+
+
+def _measure(job: Job, folder: OutputFolder, progress: Progress) -> Losses:
+    schemes = {
+        part: packed
+        for choice in choices(job.model, job.plan)
+        for part in choice.parts
+        if (packed := list(filter(None, choice.sizes)))
+    }
+    whole = job.model.whole if isinstance(job.model, Pruned) else job.model
+    ids = spread_rows(job.ids, PROBED_TOKENS * whole.architecture.hidden_size)
+    sweep = Sweep(StreamedModel(whole, job.device), ids, folder, job.ranks, can_overlap(job), progress)
+    return measure_losses(sweep, schemes, job.plan.recipe.stages)

@@ -1,0 +1,1 @@
+"""What a run will do, and how large its output will be."""

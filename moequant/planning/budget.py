@@ -1,0 +1,199 @@
+"""--target-size: which schemes each part of a model may take, what they weigh, and the best that fit."""
+
+import bisect
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from moequant.algorithms.allocation import allocate
+from moequant.errors import MoequantError
+from moequant.formats.compressed_tensors import is_misread_in_silence
+from moequant.formats.targets import Scheme
+from moequant.models.architecture import Architecture
+from moequant.models.pruned import Pruned, prunable_counts
+from moequant.models.stored import StoredModel
+from moequant.models.written import takes_packed_head
+from moequant.planning.footprint import folder_limit, language_model_size, packed_limit, plain_itemsize
+from moequant.planning.plan import (
+    EXPERTS,
+    HEAD,
+    Losses,
+    Plan,
+    dense_width,
+    expert_widths,
+    fitting_groups,
+    part_name,
+    pruning,
+)
+from moequant.system.sizes import format_minimum, format_size
+
+_SIDE_FILES = 50_000_000  # bytes; more than the tokenizers of the listed families take
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Parts that must share a scheme, since vLLM fuses them or transformers reads one scheme for all."""
+
+    parts: Sequence[str]
+    sizes: Mapping[Scheme | None, int]  # the first is the smallest
+
+
+def choices(model: StoredModel, plan: Plan, from_config: bool = False) -> Iterator[Choice]:
+    """With `from_config`, no weights are looked at."""
+    assert plan.budget and plan.experts
+    architecture, itemsize, fixed = model.architecture, model.checkpoint.dtype.itemsize, plan.budget.dense_bits
+    itemsizes = itemsize, itemsize if from_config else plain_itemsize(model)
+
+    def choice(
+        parts: Sequence[str], shapes: Sequence[Sequence[int]], widths: set[float], bits: Sequence[int]
+    ) -> Choice:
+        groups = [size for size in fitting_groups(widths) if plan.recipe.group_size in ("auto", size)]
+        # At 8 bits the error is too small for finer groups to matter.
+        schemes = [Scheme(each, size) for each in bits if each < 16 for size in groups[: None if each == 4 else 1]]
+        options = [*schemes, *([None] if 16 in bits or not schemes else [])]
+        return Choice(parts, {each: sum(packed_limit(shape, each, *itemsizes) for shape in shapes) for each in options})
+
+    width, hidden, layers = architecture.expert_width, architecture.hidden_size, architecture.moe_layers
+    for shared in [[index] for index in layers] if plan.budget.mixed_experts else [layers]:
+        shapes = [(3 * architecture.num_experts * len(shared), width, hidden)]
+        parts, bits = [part_name(index, EXPERTS) for index in shared], sorted({plan.experts.bits, 8})
+        yield choice(parts, shapes, expert_widths(architecture, plan.tp), bits)
+    for index in range(len(architecture.layers)):
+        known = architecture.dense_shapes(index)
+        for modules in (site.readers for site in architecture.sites(index) if site.readers):
+            parts = [part_name(index, module) for module in modules]
+            widths = {dense_width(module, known[module][1], plan.tp) for module in modules}
+            yield choice(parts, [known[module] for module in modules], widths, [fixed] if fixed else [4, 8, 16])
+    if _head_can_be_packed(architecture):
+        yield choice([HEAD], [(architecture.config.vocab_size, hidden)], {hidden}, [4, 8, 16])
+
+
+def smallest_plan(model: StoredModel, plan: Plan) -> Plan:
+    """With every part in its smallest scheme. Fails if even that is over the budget."""
+    return _least(model, plan, folder_limit, from_config=False)
+
+
+def require_possible(model: StoredModel, plan: Plan) -> None:
+    """From the config alone, so that a hopeless budget costs no download."""
+
+    def size(written: StoredModel, least: Plan) -> int:
+        return language_model_size(written.architecture, least, model.checkpoint.dtype.itemsize)
+
+    _least(model, plan, size, from_config=True)
+
+
+def has_room_to_untie(model: StoredModel, plan: Plan) -> bool:
+    """A rotation gives a tied model a second embedding. Those bytes buy more as finer schemes, so it comes last."""
+    assert plan.budget
+    known, architecture = list(choices(model, plan)), model.architecture
+    finest = {}
+    for each in known:
+        packed = [scheme for scheme in each.sizes if scheme and (scheme.bits == 4 or EXPERTS not in each.parts[0])]
+        finest[each.parts[0]] = packed[-1] if packed else next(iter(each.sizes))
+    shape = architecture.config.vocab_size, architecture.hidden_size
+    head = packed_limit(shape, None, model.checkpoint.dtype.itemsize, plain_itemsize(model))
+    return folder_limit(model, _with(plan, finest, known)) + head <= plan.budget.size
+
+
+def best_plan(model: StoredModel, plan: Plan, losses: Losses) -> Plan:
+    """The plan with the least estimated divergence within the budget."""
+    known = list(choices(model, plan))
+    best = _allocated(model, plan, losses, known)
+    if is_misread_in_silence(_packed_dense(model.architecture, best)):
+        best = _allocated(model, plan, losses, [_without_dense_8_bits(each) for each in known])
+    if is_misread_in_silence(_packed_dense(model.architecture, best)):
+        raise MoequantError(
+            "transformers would misread this model's 8-bit matrices beside a 4-bit head; drop --dense-bits"
+        )
+    return best
+
+
+def _allocated(model: StoredModel, plan: Plan, losses: Losses, known: Sequence[Choice]) -> Plan:
+    assert plan.budget
+    options = [
+        [
+            (size, math.fsum(losses.get(part, {}).get(scheme, 0) for part in each.parts) if scheme else 0.0)
+            for scheme, size in each.sizes.items()
+        ]
+        for each in known
+    ]
+    rest = folder_limit(model, _with(plan, {}, known)) - sum(each[0][0] for each in options)
+    picks = allocate(options, plan.budget.size - rest)
+    picked = {each.parts[0]: list(each.sizes)[pick] for each, pick in zip(known, picks, strict=True)}
+    return _with(plan, picked, known)
+
+
+def estimated_loss(plan: Plan, losses: Losses) -> float:
+    schemes = {part: plan.chosen.get(part, plan.experts) for part in losses}
+    return math.fsum(losses[part][scheme] for part, scheme in schemes.items() if scheme)
+
+
+def _packed_dense(architecture: Architecture, plan: Plan) -> list[tuple[Scheme, int]]:
+    """The scheme and width of each."""
+    widths = {HEAD: architecture.hidden_size}
+    for index in range(len(architecture.layers)):
+        widths |= {part_name(index, module): shape[1] for module, shape in architecture.dense_shapes(index).items()}
+    return [(scheme, width) for part, width in widths.items() if (scheme := plan.chosen.get(part))]
+
+
+def _without_dense_8_bits(choice: Choice) -> Choice:
+    sizes = {scheme: size for scheme, size in choice.sizes.items() if not scheme or scheme.bits != 8}
+    return replace(choice, sizes=sizes) if sizes and not choice.parts[0].endswith(f".{EXPERTS}") else choice
+
+
+def _with(plan: Plan, picked: Mapping[str, Scheme | None], known: Sequence[Choice]) -> Plan:
+    """`picked` is by a choice's first part. The other choices get their smallest scheme."""
+    chosen = {part: picked.get(each.parts[0], next(iter(each.sizes))) for each in known for part in each.parts}
+    experts = {part: scheme for part, scheme in chosen.items() if part.endswith(f".{EXPERTS}")}
+    usual = Counter(experts.values()).most_common(1)[0][0]
+    if len(set(experts.values())) == 1:
+        chosen = {part: scheme for part, scheme in chosen.items() if part not in experts}
+    return replace(plan, experts=usual, dense=None, chosen=chosen)
+
+
+def _least(model: StoredModel, plan: Plan, measure: Callable[[StoredModel, Plan], int], from_config: bool) -> Plan:
+    """The smallest plan, if it fits. If not, the refusal gives its size and the flags that go lower."""
+    assert plan.budget and plan.experts
+    architecture, budget = model.architecture, plan.budget
+
+    def smallest(plan: Plan, dropped: int) -> tuple[Plan, int]:
+        written = Pruned(model, dropped) if dropped else model
+        least = _with(pruning(plan, architecture, dropped), {}, list(choices(written, plan, from_config)))
+        return least, measure(written, least)
+
+    def size(plan: Plan, dropped: int) -> int:
+        measured = smallest(plan, dropped)[1]
+        return int(1.005 * measured) + _SIDE_FILES if from_config else measured
+
+    if (least := smallest(plan, plan.dropped))[1] <= budget.size:
+        return least[0]
+    current, total, ways = size(plan, plan.dropped), architecture.num_experts, []
+    freed = {
+        "--expert-bits 4": replace(plan, experts=Scheme(4, plan.experts.group_size)),
+        "--dense-bits 4": replace(plan, budget=replace(budget, dense_bits=None)),
+        "a larger --group-size": replace(plan, recipe=replace(plan.recipe, group_size="auto")),
+        "--tp 1": replace(plan, tp=1),
+    }
+    for flag, other in freed.items():
+        if (lower := size(other, plan.dropped)) < 0.999 * current:
+            ways.append(f"{flag} reaches {format_minimum(lower)}")
+    if counts := [count for count in prunable_counts(architecture) if count > plan.dropped]:
+        count = counts[bisect.bisect_left(counts, True, hi=len(counts) - 1, key=lambda n: size(plan, n) <= budget.size)]
+        ways.append(
+            f"--prune {count / total:.4g} reaches {format_minimum(size(plan, count))}, but costs far more accuracy "
+            "than rounding"
+        )
+    message = (
+        f"--target-size {format_size(budget.size)} is too small for {architecture.name}; the smallest that works is"
+    )
+    message += f"{', by its config, about' * from_config} {format_minimum(current)}"
+    message += f", with {plan.dropped} of each layer's {total} experts pruned" * bool(plan.dropped)
+    if from_config:
+        message += f", plus any vision tower{'' if plan.dropped else ' or multi-token-prediction layer'}"
+    raise MoequantError(message + f"; to go lower, {'; '.join(ways)}" * bool(ways))
+
+
+def _head_can_be_packed(architecture: Architecture) -> bool:
+    """A tied head is the embedding, which stays as it is, so a packed copy would only add bytes."""
+    return takes_packed_head(architecture) and not architecture.config.tie_word_embeddings

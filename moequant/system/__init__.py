@@ -1,0 +1,1 @@
+"""Devices, processes, threads and the other things that every part needs."""

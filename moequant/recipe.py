@@ -54,7 +54,7 @@ class Refit:
 
 @dataclass(frozen=True)
 class Gradients:
-    tokens_per_channel: int = _between(8, 1, 1024)  # times the hidden size: how much of the data the sweep uses
+    tokens_per_channel: int = _between(8, 1, 1024)  # times the hidden size: how much of the data the backward pass uses
     damping: float = _between(0.03, 0.001, 100)
 
 

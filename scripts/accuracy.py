@@ -18,7 +18,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from moequant.algorithms.grid import expand, round_to_nearest, search_scales
+from moequant.algorithms.scale_search import expand, round_to_nearest, search_group_scales
 from moequant.checkpoint.manifest import library_versions
 from moequant.checkpoint.reader import Checkpoint
 from moequant.data.windows import Windows
@@ -28,7 +28,7 @@ from moequant.models.streamed import StreamedModel
 from moequant.models.written import as_written
 from moequant.recipe import load_recipe
 from moequant.schemes.integer import Grid
-from moequant.solver.rounding import REACHES
+from moequant.solver.rounding import CLIP_RATIOS
 from moequant.system.devices import choose_device
 from scripts.timed import timed
 
@@ -103,7 +103,7 @@ def as_scored(run, output, source):
         if bits := run.get("router_bits"):
             name, grid = f"{output.architecture.router}.weight", Grid(bits, 128, output.checkpoint.dtype)
             router = weights[name].float()[None]
-            scales = search_scales(router, None, grid, REACHES[bits])
+            scales = search_group_scales(router, None, grid, CLIP_RATIOS[bits])
             weights[name] = expand(round_to_nearest(router, scales, grid), scales)[0].to(weights[name].dtype)
         return weights
 

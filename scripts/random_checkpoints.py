@@ -2,8 +2,8 @@
 
     python scripts/random_checkpoints.py Qwen3-30B-A3B --bf16 /dev/shm/bf16 --packed /tmp/w4
 
-The bf16 weights are the packed ones expanded, so the two compute the same. Embeddings outweigh what the layers add and
-each router is drawn afresh, so tokens spread evenly over the experts. Other matrices repeat, to save the time of
+The bf16 weights are the packed ones dequantized, so the two compute the same. Embeddings outweigh what the layers add
+and each router is drawn afresh, so tokens spread evenly over the experts. Other matrices repeat, to save the time of
 drawing them; every copy has memory of its own once loaded.
 """
 
@@ -22,7 +22,7 @@ from moequant.checkpoint.tensor_files import INDEX, TensorFiles
 from moequant.formats.compressed_tensors import FORMAT
 from moequant.formats.targets import Scheme, Targets
 from moequant.models.architecture import Architecture
-from moequant.models.families import STREAM_WRITERS
+from moequant.models.families import OUTPUT_PROJECTIONS
 from moequant.models.stored import disk_name, expert_modules
 from moequant.schemes.packing import PackedWeight
 
@@ -57,7 +57,7 @@ def write_checkpoints(config, folders):
     shards = [f"model-{number + 1:05d}-of-{len(layers) + 1:05d}.safetensors" for number in range(len(layers) + 1)]
 
     def write(number):
-        weights = dict(_layer(architecture, number - 1) if number else _outer(architecture))
+        weights = dict(_layer(architecture, number - 1) if number else _non_layer(architecture))
         for folder, bits in folders.items():
             save_file(dict(_tensors(weights, *bits)), folder / shards[number], {"format": "pt"})
 
@@ -72,7 +72,7 @@ def write_checkpoints(config, folders):
         (folder / "config.json").write_text(json.dumps(config | packing, indent=2))
 
 
-def _outer(architecture):
+def _non_layer(architecture):
     for seed, (name, empty) in enumerate(architecture.skeleton.state_dict().items()):
         is_tied_head = name == "lm_head.weight" and architecture.config.tie_word_embeddings
         if not name.startswith("model.layers.") and not is_tied_head:
@@ -84,7 +84,7 @@ def _layer(architecture, index):
     prefix, dense = f"model.layers.{index}.", architecture.dense_shapes(index)
     for name, empty in architecture.layers[index].state_dict().items():
         if name.removesuffix(".weight") in dense:
-            writes = name.split(".")[-2] in STREAM_WRITERS
+            writes = name.split(".")[-2] in OUTPUT_PROJECTIONS
             yield prefix + disk_name(architecture, name), _matrix(*empty.shape, writes, index % DISTINCT)
         elif name not in (architecture.gate_up, architecture.down):
             yield prefix + disk_name(architecture, name), _plain(name, empty.shape, index)

@@ -15,7 +15,7 @@ from moequant.models.stored import EMBEDDING, disk_name, expert_modules
 from moequant.planning.plan import token_budget
 
 _SHARD_ELEMENTS = 1 << 29
-_WRITERS = 4
+_OUTPUT_PROJECTIONS = 4
 
 
 def write_random_model(folder, config, samples=None, device="cpu"):
@@ -38,7 +38,7 @@ def write_random_weights(folder, architecture, device):
         return dict.fromkeys(weights, file)
 
     shards = list(_shards(_shapes_on_disk(architecture)))
-    with ThreadPoolExecutor(_WRITERS) as pool:
+    with ThreadPoolExecutor(_OUTPUT_PROJECTIONS) as pool:
         files = dict(ChainMap(*pool.map(write_shard, range(len(shards)), shards)))
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
     config.save_pretrained(folder)
@@ -54,10 +54,12 @@ def random_calibration(file, architecture, samples=None):
 
 def _shapes_on_disk(architecture):
     """Names and shapes, with the experts one by one as models are published."""
-    outer = {name: w for name, w in architecture.skeleton.state_dict().items() if not name.startswith("model.layers.")}
+    non_layer = {
+        name: w for name, w in architecture.skeleton.state_dict().items() if not name.startswith("model.layers.")
+    }
     if architecture.config.tie_word_embeddings:
-        del outer["lm_head.weight"]
-    yield from ((name, weight.shape) for name, weight in outer.items())
+        del non_layer["lm_head.weight"]
+    yield from ((name, weight.shape) for name, weight in non_layer.items())
     inward = architecture.expert_width, architecture.hidden_size
     for index, layer in enumerate(architecture.layers):
         shapes = {

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 
 from moequant.algorithms import gptq, grid
-from moequant.calibration import sweep
+from moequant.calibration import backprop
 from moequant.kernels import dispatch
 from moequant.pipeline import loop as pipeline
 from moequant.system import first_use
@@ -136,7 +136,7 @@ def pretended_gpu(free=80 << 30):
         patch.multiple(gptq, _LEAF=128, _round_leaf=_as_one_kernel(gptq._round_leaf)),
         patch.object(grid, "_levels", grid.cache(grid._levels.__wrapped__)),
         patch.object(pipeline, "Background", lambda _: Background(False)),
-        patch.object(sweep, "Background", lambda _: Background(False)),
+        patch.object(backprop, "Background", lambda _: Background(False)),
         PretendedGpu() as gpu,
     ):
         yield gpu

@@ -7,14 +7,14 @@ value but to that plus Σ_{j<k} Δ_j U_jk, where Δ is the error so far and U co
 import torch
 from torch import Tensor
 
-from moequant.algorithms.curvature import Factor, take_rows
+from moequant.algorithms.ldl import LdlFactor, take_rows
 from moequant.schemes.integer import Grid
 from moequant.system.first_use import is_trusted
 
-_LEAF = 8  # columns rounded in a plain loop; all feedback over longer distances is a matrix product
+_LEAF = 8  # columns rounded in a plain loop; all feedback over longer distances is a matmul
 
 
-def round_with_feedback(weight: Tensor, scales: Tensor, inputs: Factor, grid: Grid) -> Tensor:
+def gptq_round(weight: Tensor, scales: Tensor, inputs: LdlFactor, grid: Grid) -> Tensor:
     """Codes [E, N, K], as floats, for weight [E, N, K] and fixed scales [E, N, K / g]."""
     leaf, round_leaf = _LEAF, _round_leaf
     if is_trusted("rounding", _kernel_agrees, weight.device):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_LEAST_DAMPING = 0.1  # above the noise of a Hessian made of 16-bit products
+_LEAST_DAMPING = 0.1  # above the noise of a Hessian made of 16-bit matmuls
 _GAIN_TOKENS = 64  # with this many, half of the fitted gain is believed
 _GAIN_LIMIT = 0.5
 

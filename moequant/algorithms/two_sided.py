@@ -9,18 +9,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from moequant.algorithms.curvature import factor
-from moequant.algorithms.grid import expand
+from moequant.algorithms.ldl import factor
+from moequant.algorithms.scale_search import expand
 
 _STEPS = 16  # captures 15/16 of what row-by-row feedback would
 
 
-class RowFeedback:
-    def __init__(self, curvature: Tensor, damping: float) -> None:
+class TwoSidedRounding:
+    def __init__(self, fisher: Tensor, damping: float) -> None:
         """curvature [B, n, n] holds the diagonal blocks of G, for a matrix of B × n rows. Experts share it."""
-        blocks, size, _ = curvature.shape
-        order = curvature.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
-        feedback = factor(curvature, order, damping).feedback
+        blocks, size, _ = fisher.shape
+        order = fisher.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
+        feedback = factor(fisher, order, damping).feedback
         self._rows = order + size * torch.arange(blocks, device=order.device)[:, None]  # [B, n]
         width = -(-size // _STEPS)
         self._steps = [slice(start, start + width) for start in range(0, size, width)]

@@ -24,7 +24,7 @@ DEFAULT_TOKENS = {"cpu": (1, 4, 16, 64, 256, 1024), "cuda": (1, 4, 16, 64, 256, 
 _DTYPE = torch.bfloat16
 _GROUP_SIZES = (128, 64, 32)
 _BALLAST_BYTES = 1 << 28  # more than the cache that one core or one GPU has
-_PRODUCT_SIZE = {"cpu": 1024, "cuda": 8192}
+_MATMUL_SIZE = {"cpu": 1024, "cuda": 8192}
 _HOLD_CYCLES = 4_000_000  # about 2 ms of a GPU
 
 
@@ -84,7 +84,7 @@ def time_layer(
         *(_randomize(stack, group_size, generator) for stack in (stock.gate_up_proj, stock.down_proj))
     )
     timer = _Timer(target, rounds)
-    bandwidth, flops = _ceilings(timer, noise(2 * [_PRODUCT_SIZE[target.type]]).to(compute_dtype(_DTYPE, target)))
+    bandwidth, flops = _ceilings(timer, noise(2 * [_MATMUL_SIZE[target.type]]).to(compute_dtype(_DTYPE, target)))
 
     rows = []
     for count in progress.track(sorted(set(tokens or DEFAULT_TOKENS[target.type])), "Timing"):
@@ -135,6 +135,6 @@ def _randomize(stack: Tensor, group_size: int, generator: torch.Generator) -> Pa
 
 
 def _ceilings(timer: _Timer, square: Tensor) -> tuple[float, float]:
-    """Measured, in a second: the bytes that the device reads, and the operations of its dense product."""
+    """Measured, in a second: the bytes that the device reads, and the operations of its dense matmul."""
     read, product = timer.seconds(timer.ballast.clone().sum, lambda: square @ square)
     return _BALLAST_BYTES / read, 2 * len(square) ** 3 / product

@@ -16,11 +16,11 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
     else:
         threads = torch.get_num_threads()
         instructions = torch.backends.cpu.get_cpu_capability()
-        hardware = f"{_processor()} ({instructions}), {threads} thread{'s' * (threads > 1)}"
+        hardware = f"{_cpu_name()} ({instructions}), {threads} thread{'s' * (threads > 1)}"
     return {"hardware": hardware, "versions": library_versions()}
 
 
-def _processor() -> str:
+def _cpu_name() -> str:
     file = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", file.read_text()) if file.is_file() else None
     return named[1] if named else platform.processor() or platform.machine()

@@ -1,4 +1,4 @@
-"""How much the model's predictions depend on each of a matrix's outputs, from a backward sweep."""
+"""How much the model's predictions depend on each of a matrix's outputs, from a backward pass."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from moequant.algorithms.gram import Gram
-from moequant.calibration.sweep import Sweep
+from moequant.algorithms.hessian import HessianAccumulator
+from moequant.calibration.backprop import Backprop
 from moequant.checkpoint.output import OutputFolder
 from moequant.models.architecture import Architecture
 from moequant.models.streamed import Layer
@@ -15,24 +15,24 @@ from moequant.models.streamed import Layer
 _LARGEST_BLOCK = 1024  # outputs further apart than this are taken as unrelated
 
 
-def curvature_file(folder: OutputFolder, index: int) -> Path:
+def fisher_file(folder: OutputFolder, index: int) -> Path:
     """Holds, for each module of that layer, the diagonal blocks [B, n, n] of its output curvature."""
     return folder.work / f"curvature-{index}.safetensors"
 
 
-def write_curvature(sweep: Sweep, dense: bool) -> None:
+def write_fishers(backprop: Backprop, dense: bool) -> None:
     """Write every layer's `curvature_file`: for its routed experts, and if `dense` for its dense matrices."""
 
     def visit(layer: Layer, run: Callable[[], None]) -> None:
-        widths = output_widths(sweep.model.architecture, layer.index, dense)
+        widths = output_widths(backprop.model.architecture, layer.index, dense)
         grams = {name: watch_gradients(layer, name, width) for name, width in widths.items()}
         run()
-        sweep.ranks.sum_(*(total for gram in grams.values() for total in gram.sums))
-        if sweep.ranks.is_first:
-            curvature = {name: gram.mean() for name, gram in grams.items()}
-            sweep.folder.write_tensors(curvature_file(sweep.folder, layer.index), curvature)
+        backprop.ranks.sum_(*(total for accumulator in grams.values() for total in accumulator.sums))
+        if backprop.ranks.is_first:
+            fisher = {name: accumulator.mean() for name, accumulator in grams.items()}
+            backprop.folder.write_tensors(fisher_file(backprop.folder, layer.index), fisher)
 
-    sweep.down(sweep.up(), visit)
+    backprop.backward(backprop.forward(), visit)
 
 
 def output_widths(architecture: Architecture, index: int, dense: bool) -> dict[str, int]:
@@ -41,10 +41,10 @@ def output_widths(architecture: Architecture, index: int, dense: bool) -> dict[s
     return widths | ({architecture.experts: architecture.hidden_size} if index in architecture.moe_layers else {})
 
 
-def watch_gradients(layer: Layer, name: str, width: int) -> Gram:
+def watch_gradients(layer: Layer, name: str, width: int) -> HessianAccumulator:
     """The curvature of a module's outputs, in blocks. It fills as gradients pass through the layer."""
     size = next(size for size in range(_LARGEST_BLOCK, 0, -1) if width % size == 0)
-    gram = Gram(width // size, size, layer.device, precise=True)
+    accumulator = HessianAccumulator(width // size, size, layer.device, precise=True)
 
     def record(rows: Tensor) -> None:
         rows = rows.flatten(0, -2).nan_to_num(0, 0, 0)
@@ -52,10 +52,10 @@ def watch_gradients(layer: Layer, name: str, width: int) -> Gram:
         norms = rows.float().norm(dim=1)
         weights = torch.where(norms > 1e-12, 1 / norms, 0)
         for block, columns in enumerate(rows.split(size, dim=1)):
-            gram.add(block, columns, weights)
+            accumulator.add(block, columns, weights)
 
     def watch(_module: torch.nn.Module, _inputs: object, output: Tensor) -> None:
         output.register_hook(record)
 
     layer.module.get_submodule(name).register_forward_hook(watch)
-    return gram
+    return accumulator

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moequant.algorithms.gram import Gram, outer_sum
+from moequant.algorithms.hessian import HessianAccumulator, outer_sum
 from moequant.algorithms.pruning import expert_scores, survivors
 from moequant.algorithms.ridge import ridge_change
 from moequant.calibration.routed import Routed, add, expert_neurons, take
@@ -23,7 +23,7 @@ from moequant.models.pruned import cut, routing_groups
 from moequant.models.streamed import Layer, batches
 from moequant.system.devices import batch_tokens
 
-_ATTENTION_WRITERS = ("o_proj", "out_proj")
+_ATTENTION_OUTPUTS = ("o_proj", "out_proj")
 
 
 class RefittingStream(CalibrationStream):
@@ -38,7 +38,7 @@ class RefittingStream(CalibrationStream):
         sizes = torch.maximum(sizes, self._norms(source))
 
         layer, trial = self._model.layer(index, weights), self._allocate_routed(*source.shape).copy_(self.hidden)
-        writer = next(name for name in architecture.dense_shapes(index) if name.endswith(_ATTENTION_WRITERS))
+        writer = next(name for name in architecture.dense_shapes(index) if name.endswith(_ATTENTION_OUTPUTS))
         attended = self._record_inputs(layer, writer, len(sizes))
         statistics = self._observer.observe(layer, trial, sites)
         statistics.pruning = report
@@ -108,14 +108,14 @@ class RefittingStream(CalibrationStream):
     ) -> None:
         """Change weight [N, K], and lessen errors [T, N] by what that adds. `features` are tokens and inputs [n, K]."""
         device = token_weights.device
-        gram, cross = Gram(1, weight.shape[1], device), torch.zeros(weight.shape, device=device)
+        accumulator, cross = HessianAccumulator(1, weight.shape[1], device), torch.zeros(weight.shape, device=device)
         for tokens, inputs in features:
-            gram.add(0, inputs := inputs.to(device), token_weights[tokens])
+            accumulator.add(0, inputs := inputs.to(device), token_weights[tokens])
             cross += outer_sum(take(errors, tokens), inputs, token_weights[tokens])
-        self._ranks.sum_(*gram.sums, cross)
-        old, seen = weight.to(device, torch.float32, copy=True), gram.sums[1][0]
+        self._ranks.sum_(*accumulator.sums, cross)
+        old, seen = weight.to(device, torch.float32, copy=True), accumulator.sums[1][0]
         count = seen.clamp(min=1)  # it stays on the device: reading it would wait for a GPU once an expert
-        change = ridge_change(old, gram.mean()[0], cross / count, count, shrinkage).where(seen >= 1, 0)
+        change = ridge_change(old, accumulator.mean()[0], cross / count, count, shrinkage).where(seen >= 1, 0)
         weight.copy_(old + change)
         change = change.to(errors.dtype)
         for tokens, inputs in features:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moequant.algorithms.gram import Gram, outer_sum
+from moequant.algorithms.hessian import HessianAccumulator, outer_sum
 from moequant.calibration.routed import held_back
 from moequant.calibration.statistics import energy_cap
 from moequant.checkpoint.reader import Weight
@@ -41,14 +41,17 @@ class Replay:
         before, after, drifts = self._inputs(exact, modules), self._inputs(rounded, modules), {}
         for name in modules:
             width, device = exact[f"{name}.weight"].shape[1], self.model.device
-            gram, cross = Gram(1, width, device, precise=True), torch.zeros(width, width, device=device)
+            accumulator, cross = (
+                HessianAccumulator(1, width, device, precise=True),
+                torch.zeros(width, width, device=device),
+            )
             for wanted, actual in zip(before[name], after[name], strict=True):
                 wanted, actual = wanted.to(device), actual.to(device)
-                gram.add(0, actual, weights := energy_cap(actual))
+                accumulator.add(0, actual, weights := energy_cap(actual))
                 cross += outer_sum(wanted - actual, actual, weights)
-            self.ranks.sum_(*gram.sums, cross)
-            tokens = max(gram.sums[1].item(), 1)
-            drifts[name] = Drift(gram.mean()[0], cross / tokens, tokens)
+            self.ranks.sum_(*accumulator.sums, cross)
+            tokens = max(accumulator.sums[1].item(), 1)
+            drifts[name] = Drift(accumulator.mean()[0], cross / tokens, tokens)
         return drifts
 
     def _inputs(self, weights: Mapping[str, Weight], modules: Sequence[str]) -> dict[str, list[Tensor]]:

@@ -1,7 +1,7 @@
 """Running the routed experts one at a time, each over all of its tokens.
 
 A layer is first run with its experts held back, which records what they would have been given. Going expert by
-expert then reads each weight once and gives products long enough to run at full speed.
+expert then reads each weight once and gives matmuls long enough to run at full speed.
 """
 
 from collections.abc import Callable, Iterator

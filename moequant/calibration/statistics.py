@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moequant.algorithms.gram import Gram
+from moequant.algorithms.hessian import HessianAccumulator
 from moequant.calibration.routed import Routed, add, expert_forward, held_back, take
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
@@ -27,7 +27,7 @@ SUPER_PEAK = 50  # times the median expert's largest activation
 class ExpertStatistics:
     routed: Routed
     weights: Tensor  # [T * k]: how much each slot counts
-    neurons: Gram | None  # of down's inputs, if they were asked for
+    neurons: HessianAccumulator | None  # of down's inputs, if they were asked for
     peaks: Tensor  # [E, I]: the largest magnitude of each neuron
     precise: bool
     output_norms: Tensor | None = None  # [T, k], times the routing weight, if they were asked for
@@ -46,21 +46,21 @@ class ExpertStatistics:
     def input_hessians(self, experts: slice) -> Tensor:
         """[experts, H, H], computed now: those of all experts at once could outweigh the layer."""
         chosen = range(self.routed.num_experts)[experts]
-        gram = Gram(len(chosen), self.routed.inputs.shape[1], self.weights.device, self.precise)
+        accumulator = HessianAccumulator(len(chosen), self.routed.inputs.shape[1], self.weights.device, self.precise)
         for number, expert in enumerate(chosen):
             for slots, tokens in self.routed.pieces(expert):
-                gram.add(number, take(self.routed.inputs, tokens), self.weights[slots])
-        return gram.mean()
+                accumulator.add(number, take(self.routed.inputs, tokens), self.weights[slots])
+        return accumulator.mean()
 
     def pooled_hessian(self) -> Tensor:
         """[1, H, H], of an even sample of the layer's tokens wherever they went."""
         count, size = self.routed.inputs.shape
         device = self.weights.device
         stride = count // (_POOLED_TOKENS_PER_CHANNEL * size) | 1  # odd, so that it meets every position
-        gram = Gram(1, size, device, precise=True)
+        accumulator = HessianAccumulator(1, size, device, precise=True)
         for tokens in torch.arange(0, count, stride, device=device).split(4096):
-            gram.add(0, take(self.routed.inputs, tokens))
-        return gram.mean()
+            accumulator.add(0, take(self.routed.inputs, tokens))
+        return accumulator.mean()
 
 
 @dataclass
@@ -112,8 +112,8 @@ class Observer:
                     layer.advance(hidden)
             else:
                 layer.advance(hidden)
-        ranks.sum_(*(total for gram in grams.values() for total in gram.sums))
-        statistics.hessians = {site: gram.mean() for site, gram in grams.items()}
+        ranks.sum_(*(total for accumulator in grams.values() for total in accumulator.sums))
+        statistics.hessians = {site: accumulator.mean() for site, accumulator in grams.items()}
 
         statistics.sinks = self._sinks(hidden, layer.device)
         peaks = list(hidden.aminmax()) if len(hidden) else []
@@ -125,11 +125,11 @@ class Observer:
         statistics.peak_activation = max(ranks.gather(max((abs(peak.item()) for peak in peaks), default=0.0)))
         return statistics
 
-    def _watch(self, layer: Layer, site: Site, hidden: Tensor, stack: ExitStack) -> Gram:
-        reader = layer.module.get_submodule(site.readers[0])
-        gram = Gram(1, reader.get_parameter("weight").shape[1], layer.device, precise=True)
+    def _watch(self, layer: Layer, site: Site, hidden: Tensor, stack: ExitStack) -> HessianAccumulator:
+        reader = layer.module.get_submodule(site.linears[0])
+        accumulator = HessianAccumulator(1, reader.get_parameter("weight").shape[1], layer.device, precise=True)
         weights = None
-        if self._weigh_tokens and site.maker == ATTENTION_NORM:
+        if self._weigh_tokens and site.prev_op == ATTENTION_NORM:
             sinks = self._sinks(hidden, layer.device)[self._ranks.spans(len(hidden))[self._ranks.rank]]
             sinks[:, 0] = True  # it draws attention even in the layers before its norm grows
             by_row = torch.where(sinks, min(_SINK_WEIGHT, hidden.shape[1] / 4 + 1), 1.0)
@@ -137,10 +137,10 @@ class Observer:
 
         def record(_module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
             rows = inputs[0].flatten(0, -2)
-            gram.add(0, rows, next(weights) if weights else self._capped(rows, None))
+            accumulator.add(0, rows, next(weights) if weights else self._capped(rows, None))
 
         stack.callback(reader.register_forward_pre_hook(record).remove)
-        return gram
+        return accumulator
 
     def _route(self, layer: Layer, hidden: Tensor, spans: Sequence[slice]) -> Routed:
         """Of all ranks' tokens, which lie in `spans`."""
@@ -173,7 +173,7 @@ class Observer:
         weights = routed.gates.abs() if self._weigh_tokens else torch.ones_like(routed.gates)
         own_gates, own_weights = own.gates.flatten(), weights[own_tokens].flatten()
         shape = architecture.num_experts, architecture.expert_width
-        neurons = Gram(*shape, layer.device, self._precise) if self._neuron_hessians else None
+        neurons = HessianAccumulator(*shape, layer.device, self._precise) if self._neuron_hessians else None
         peaks, norms = torch.zeros(shape, device=layer.device), torch.zeros_like(own_gates)
         for expert in range(architecture.num_experts):
             for slots, tokens in own.pieces(expert):

@@ -8,11 +8,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from moequant.calibration.gradients import curvature_file, write_curvature
+from moequant.calibration.backprop import Backprop, spread_rows
+from moequant.calibration.gradients import fisher_file, write_fishers
 from moequant.calibration.placement import Placement, allocate
 from moequant.calibration.replay import REPLAYED_TOKENS, Replay
 from moequant.calibration.statistics import LayerStatistics, Observer
-from moequant.calibration.sweep import Sweep, spread_rows
 from moequant.checkpoint.output import OutputFolder
 from moequant.checkpoint.reader import Weight
 from moequant.models.families import Site
@@ -52,7 +52,7 @@ class CalibrationStream:
         self._model, self._ids, self._stages, self._folder, self._ranks = model, ids, stages, folder, ranks
         self._whole = StreamedModel(model.stored.whole, model.device) if isinstance(model.stored, Pruned) else model
         self._writing, gptq = writing, stages.gptq
-        # 16-bit products are enough when the damping is well above their noise.
+        # 16-bit matmuls are enough when the damping is well above their noise.
         hidden_size, architecture = model.architecture.hidden_size, model.architecture
         per_expert = ids.numel() * architecture.top_k / architecture.num_experts
         precise = gptq is not None and gptq.damping + gptq.shrinkage * hidden_size / per_expert < 0.3
@@ -70,9 +70,9 @@ class CalibrationStream:
     def start(self, first_layer: int, dense: bool, overlap: bool, progress: Progress) -> None:
         """Get ready for `first_layer`: the layers before it were done by an earlier run."""
         gradients, hidden_size, ranks = self._stages.gradients, self._model.architecture.hidden_size, self._ranks
-        if gradients and not first_layer and not ranks.from_first(curvature_file(self._folder, 0).exists):
+        if gradients and not first_layer and not ranks.from_first(fisher_file(self._folder, 0).exists):
             sample = spread_rows(self._ids, gradients.tokens_per_channel * hidden_size)
-            write_curvature(Sweep(self._whole, sample, self._folder, ranks, overlap, progress), dense)
+            write_fishers(Backprop(self._whole, sample, self._folder, ranks, overlap, progress), dense)
         ids = self._ids[ranks.share(len(self._ids))]
         for name, model in zip(self._STATES, (self._model, self._whole), strict=False):
             # Also when resuming: it loads what lies around the layers, which must not happen while one is read ahead.
@@ -101,14 +101,14 @@ class CalibrationStream:
         for rows in batches(self.hidden, self._model.device):
             yield self._model.head_inputs(self.hidden[rows]).flatten(0, 1)
 
-    def curvature(self, index: int) -> dict[str, Tensor]:
-        return load_file(curvature_file(self._folder, index)) if self._stages.gradients else {}
+    def fisher(self, index: int) -> dict[str, Tensor]:
+        return load_file(fisher_file(self._folder, index)) if self._stages.gradients else {}
 
     def forget(self, index: int) -> None:
         """Drop what any rank kept for a layer that will not be done again."""
         for rank in range(self._ranks.count):
             self._state_file(index, rank).unlink(missing_ok=True)
-        curvature_file(self._folder, index).unlink(missing_ok=True)
+        fisher_file(self._folder, index).unlink(missing_ok=True)
 
     def _save(self, index: int) -> None:
         """Keep the streams as the input of that layer. The writing must be done before they next change."""

@@ -18,7 +18,7 @@ from moequant.checkpoint.tensor_files import TensorFiles
 from moequant.errors import MoequantError
 from moequant.formats import fp8
 from moequant.formats.compressed_tensors import FORMAT, FORMATS, Format, Scheme
-from moequant.formats.expansion import expand, has_scattered_groups
+from moequant.formats.other_tools import expand, has_scattered_groups
 from moequant.formats.quantization_config import require_well_formed
 from moequant.schemes.packing import PackedWeight
 from moequant.system.devices import HOST
@@ -139,7 +139,7 @@ class Checkpoint:
     def parts(self, name: str) -> list[str]:
         """The tensors on disk that make up the weight `name`; none if it is absent."""
         module, is_weight = name.removesuffix(".weight"), name.endswith(".weight")
-        if self._is_expanded(name):
+        if self._is_dequantized(name):
             candidates = [f"{module}.{suffix}" for suffix in (*FORMAT.suffixes, *FORMAT.other_suffixes)]
         elif self.format and is_weight and f"{module}.{self.format.marker}" in self.tensors:
             candidates = [f"{module}.{suffix}" for suffix in self.format.suffixes]
@@ -155,7 +155,7 @@ class Checkpoint:
         A plain or FP8 weight is read onto `device`.
         """
         module = name.removesuffix(".weight")
-        if columns and (self._is_expanded(name) or (name not in self.tensors and self.parts(name))):
+        if columns and (self._is_dequantized(name) or (name not in self.tensors and self.parts(name))):
             try:
                 return self._decode(module, columns)
             except MoequantError as error:
@@ -227,7 +227,7 @@ class Checkpoint:
             raise MoequantError(f"it is FP8 that needs {foreign[0]} beside its scale, and that is not decoded")
         return fp8.decode_fp8(tensor, self.tensors.read(scales[0], tensor.device), self.quantization, self.dtype)
 
-    def _is_expanded(self, name: str) -> bool:
+    def _is_dequantized(self, name: str) -> bool:
         return bool(self.packing_obstacle) and name.endswith(".weight") and f"{name}_scale" in self.tensors
 
     def _decode(self, module: str, columns: int) -> Weight:

@@ -32,18 +32,18 @@ def side_files(source: Checkpoint) -> tuple[dict[str, Path], list[str]]:
     homes = {folder.resolve(), *((folder / file).resolve().parent for file in replaced)}
     if source.revision:
         homes.add(folder.resolve().parents[2])  # the Hub's cache
-    carried, left, drafts = {}, [], unread_drafts(source)
+    passthrough, left, drafts = {}, [], unread_drafts(source)
     for entry in sorted(folder.iterdir()):
         if entry.name.startswith(".") or entry.name in (file.partition("/")[0] for file in replaced):
             continue
-        paths = [path for path in ([entry] if entry.name in drafts else _carried_within(entry)) if path.exists()]
+        paths = [path for path in ([entry] if entry.name in drafts else _passthrough_within(entry)) if path.exists()]
         left += [] if paths else [entry.name]
         for path in paths:
             target, name = path.resolve(), path.relative_to(folder).as_posix()
             if not (homes.intersection(target.parents) or _is_borrowed(path, target)) or not target.is_file():
                 raise MoequantError(f"{path} links to {target}, which is no file of the model; replace it with a copy")
-            carried[_RENAMED.get(name, name)] = path
-    return carried, left
+            passthrough[_RENAMED.get(name, name)] = path
+    return passthrough, left
 
 
 def unread_drafts(source: Checkpoint) -> list[str]:
@@ -61,10 +61,10 @@ def _is_borrowed(link: Path, target: Path) -> bool:
     return is_cached or (target.name == link.name and (is_setting or target.with_name("config.json").is_file()))
 
 
-def _carried_within(entry: Path) -> list[Path]:
+def _passthrough_within(entry: Path) -> list[Path]:
     if not entry.is_dir():
-        is_carried = any(fnmatch(entry.name.lower(), each) for each in (*_CARRIED, *_CARRIED_FROM_SUBFOLDERS_TOO))
-        return [entry] if is_carried else []
+        is_passthrough = any(fnmatch(entry.name.lower(), each) for each in (*_CARRIED, *_CARRIED_FROM_SUBFOLDERS_TOO))
+        return [entry] if is_passthrough else []
     if any(entry.glob("model*.safetensors")):  # another checkpoint, such as an earlier output
         return []
     return sorted(path for pattern in _CARRIED_FROM_SUBFOLDERS_TOO for path in entry.glob(pattern))

@@ -23,7 +23,7 @@ _GENERATION_ROWS = 16
 
 
 class TransformersBackend:
-    """Packed weights are expanded, so that all models share one arithmetic and only their weights differ."""
+    """Packed weights are dequantized, so that all models share one arithmetic and only their weights differ."""
 
     loads_for_each_call = False
 

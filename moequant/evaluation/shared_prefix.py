@@ -26,16 +26,16 @@ def score_continuations(
 ) -> Iterator[tuple[int, tuple[float, bool]]]:
     """In any order, each (context, continuation)'s index, its log-probability, and whether it is the greedy one."""
     # Choices of one token all have the same input, and so share a row.
-    readers: dict[Tokens, list[int]] = defaultdict(list)
+    linears: dict[Tokens, list[int]] = defaultdict(list)
     for number, (context, continuation) in enumerate(pairs):
         if not context or not 0 < len(continuation) <= max_length:
             raise ValueError(f"a request needs a context, and a continuation of 1 to {max_length} tokens")
-        readers[tuple((context + continuation)[-max_length - 1 : -1])].append(number)
-    scored = {row: max(len(pairs[number][1]) for number in numbers) for row, numbers in readers.items()}
+        linears[tuple((context + continuation)[-max_length - 1 : -1])].append(number)
+    scored = {row: max(len(pairs[number][1]) for number in numbers) for row, numbers in linears.items()}
 
     for row, logits in _final_logits(model, scored):
         log_probabilities = logits.log_softmax(-1, dtype=softmax_dtype)  # [scored[row], V]
-        for number in readers[row]:
+        for number in linears[row]:
             wanted = torch.tensor(pairs[number][1], device=logits.device)
             own = log_probabilities[-len(wanted) :]
             yield number, (own.gather(1, wanted[:, None]).sum().item(), bool((own.argmax(-1) == wanted).all()))

@@ -33,7 +33,7 @@ class AutoFormat:
         "Stock transformers refuses it, since it cannot read this format's experts. Use vLLM, SGLang or "
         "moequant.load, or quantize without --format."
     )
-    row_multiple = 32  # AutoGPTQ's layers take no other, and nor do vLLM's kernels for a processor
+    row_multiple = 32  # AutoGPTQ's layers take no other, and nor do vLLM's kernels for a CPU
     _zero_offset: int
 
     def _zeros(self, scales: Tensor, bits: int) -> Tensor:
@@ -77,14 +77,14 @@ class Awq(AutoFormat):
         # Engines match these as substrings. "mlp.gate" would take a dense layer's "mlp.gate_proj" with it, so each
         # router is named with its layer, and "layers.6" would take "layers.60".
         routers = [f"layers.{index}.{router}" for index in targets.experts for router in targets.routers]
-        carried = [f"{part}." if part.startswith("layers.") else part for part in targets.carried_parts]
+        passthrough = [f"{part}." if part.startswith("layers.") else part for part in targets.passthrough_parts]
         return {
             "quant_method": self.name,
             "bits": 4,
             "group_size": targets.only_scheme.group_size,
             "zero_point": True,
             "version": "gemm",
-            "modules_to_not_convert": ["lm_head", *targets.plain_modules, *carried, *routers],
+            "modules_to_not_convert": ["lm_head", *targets.plain_modules, *passthrough, *routers],
             "backend": NOT_FOR_TRANSFORMERS,
         }
 
@@ -118,7 +118,7 @@ class Gptq(AutoFormat):
     def config(self, targets: Targets) -> dict[str, Any]:
         """vLLM goes by the list of modules, and SGLang by the `dynamic` rules."""
         modules = filter(None, (list(targets.dense), targets.expert_modules))
-        excluded = (*targets.router_patterns, *targets.plain_patterns, *targets.carried_patterns)
+        excluded = (*targets.router_patterns, *targets.plain_patterns, *targets.passthrough_patterns)
         return {
             "quant_method": self.name,
             "checkpoint_format": "gptq",

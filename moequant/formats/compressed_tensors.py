@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moequant.errors import MoequantError
 from moequant.formats.auto_formats import Awq, Gptq
-from moequant.formats.expansion import has_scattered_groups
+from moequant.formats.other_tools import has_scattered_groups
 from moequant.formats.quantization_config import config_groups, needs_more_than_weights, quantized_at_run_time
 from moequant.formats.targets import Scheme, Targets, layers_pattern
 from moequant.schemes.packing import PackedWeight, checked_weight
@@ -26,7 +26,7 @@ FUSED_AS = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
 # transformers rejects a group that has a key of its own, and shows it. vLLM and SGLang pass over one.
 MIXED_EXPERTS_NOTICE = {"experts_differ_by_layer": "use vLLM, SGLang or moequant.load"}
 _PACKED_LAYOUTS = {"pack-quantized", "mixed-precision"}  # with the latter, each group names its own
-_EXPANDED_LAYOUTS = {
+_DEQUANTIZED_LAYOUTS = {
     *("int-quantized", "float-quantized", "naive-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
 }
@@ -86,17 +86,17 @@ class CompressedTensors:
             "config_groups": {f"group_{number:0{width}}": group for number, group in enumerate(groups)},
             "ignore": [
                 *([] if targets.head else ["lm_head"]),
-                *(f"re:{pattern}" for pattern in (*ignored, *targets.carried_patterns)),
+                *(f"re:{pattern}" for pattern in (*ignored, *targets.passthrough_patterns)),
             ],
         }
 
     def check(self, config: dict[str, Any]) -> None:
-        """Refuse what neither `decode` nor `expand` would read rightly."""
+        """Refuse what neither `decode` nor `dequantize` would read rightly."""
         if obstacle := needs_more_than_weights(config):
             raise MoequantError(obstacle)
         if not any(group.get("weights") for group in config_groups(config)):
             raise MoequantError("its config does not declare compressed weights")
-        for layout in sorted(_layouts(config) - _PACKED_LAYOUTS - _EXPANDED_LAYOUTS):
+        for layout in sorted(_layouts(config) - _PACKED_LAYOUTS - _DEQUANTIZED_LAYOUTS):
             raise MoequantError(f"moequant reads layouts such as pack-quantized, and not {layout}")
         for weights in filter(None, (group.get("weights") for group in config_groups(config))):
             kind, bits = weights.get("type", "int"), weights["num_bits"]
@@ -104,7 +104,7 @@ class CompressedTensors:
                 raise MoequantError(f"moequant does not read {bits}-bit {kind} weights")
 
     def packing_obstacle(self, config: dict[str, Any]) -> str | None:
-        """Why no kernel here runs it, so that its matrices are read expanded."""
+        """Why no kernel here runs it, so that its matrices are read dequantized."""
         if "activations" in quantized_at_run_time(config):
             return "it quantizes its activations"
         for weights in filter(None, (group.get("weights") for group in config_groups(config))):

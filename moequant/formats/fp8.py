@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moequant.errors import MoequantError
-from moequant.formats.expansion import scale_factors
+from moequant.formats.other_tools import scale_factors
 from moequant.formats.quantization_config import block_shapes, config_groups, needs_more_than_weights
 
 # After a weight's name: DeepSeek's spelling, that of most others, and ModelOpt's for stacked experts. All multiply.

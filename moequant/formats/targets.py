@@ -25,7 +25,7 @@ class Targets:
     plain_modules: Sequence[str]  # every other matrix but the routers
     plain_parts: Sequence[Collection[str]]  # by layer, the largest modules that hold only unquantized matrices
     routers: Sequence[str]  # in every spelling
-    carried_parts: Sequence[str]  # sub-models that may hold modules of the same names: "layers.61", "mtp"
+    passthrough_parts: Sequence[str]  # sub-models that may hold modules of the same names: "layers.61", "mtp"
     experts_are_linears: bool = False  # transformers loads them as it does dense matrices
     bars_sglang: bool = False  # it would misread the checkpoint, so the config must be one that it refuses
 
@@ -51,9 +51,9 @@ class Targets:
         return [rf".*\.{re.escape(router)}(\.|$)" for router in self.routers]
 
     @property
-    def carried_patterns(self) -> list[str]:
+    def passthrough_patterns(self) -> list[str]:
         """Regular expressions that match, from its start, the full name of any module in a carried part."""
-        return [rf"(.*\.)?{re.escape(part)}\." for part in self.carried_parts]
+        return [rf"(.*\.)?{re.escape(part)}\." for part in self.passthrough_parts]
 
 
 def layers_pattern(layers: Sequence[int], count: int) -> str:

@@ -15,7 +15,7 @@ from moequant.models.architecture import Architecture
 from moequant.models.rotated import Rotated, residual_obstacle
 from moequant.models.stored import StoredModel, disk_name
 from moequant.models.written import as_written
-from moequant.planning.footprint import carried_size, language_model_size, packed_size
+from moequant.planning.footprint import language_model_size, packed_size, passthrough_size
 from moequant.planning.plan import HEAD, Plan
 from moequant.recipe import Recipe
 
@@ -39,9 +39,9 @@ class Described(StoredModel):
         self._extra = {"vision": structure.vision_parameters or 0, "mtp": structure.prediction_parameters}
         self._itemsize = structure.dtype.itemsize
 
-    def carried_tensors(self) -> list[str]:
+    def passthrough_tensors(self) -> list[str]:
         if has_weights(self.checkpoint):
-            return super().carried_tensors()
+            return super().passthrough_tensors()
         return [part for part, count in self._extra.items() if count]
 
     def written_architecture(self, recipe: Recipe) -> Architecture:
@@ -55,8 +55,8 @@ class Described(StoredModel):
     def predicted_size(self, plan: Plan) -> int:
         is_local = has_weights(self.checkpoint)
         itemsize = self.checkpoint.dtype.itemsize if is_local else self._itemsize
-        carried = carried_size(self) if is_local else sum(self._extra.values()) * itemsize
-        return language_model_size(self.written_architecture(plan.recipe), plan, itemsize) + carried
+        passthrough = passthrough_size(self) if is_local else sum(self._extra.values()) * itemsize
+        return language_model_size(self.written_architecture(plan.recipe), plan, itemsize) + passthrough
 
 
 def current_size(structure: Structure) -> int | None:

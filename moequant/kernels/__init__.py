@@ -1,1 +1,1 @@
-"""Products with packed weights: a plain reference, a CPU backend and a Triton one. `dispatch` chooses among them."""
+"""Matmuls with packed weights: a plain reference, a CPU backend and a Triton one. `dispatch` chooses among them."""

@@ -1,4 +1,4 @@
-"""The processor's backend. Few tokens go through torch's int4 product; many share the cost of expanding the weight."""
+"""The CPU's backend. Few tokens go through torch's int4 matmul; many share the cost of dequantizing the weight."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,12 +13,12 @@ from moequant.kernels.slots import Slots, Turns, in_place
 from moequant.schemes.packing import PackedWeight
 from moequant.system.devices import compute_dtype
 
-# The int4 product multiplies in FP32 and decodes the weight anew for every four tokens. Beyond this many tokens at
-# 4 bits, and half as many at 8, expanding it once for a dense product is faster. That is for each thread: the product
-# speeds up with them, and expanding hardly does.
+# The int4 matmul multiplies in FP32 and decodes the weight anew for every four tokens. Beyond this many tokens at
+# 4 bits, and half as many at 8, dequantizing it once for a dense matmul is faster. That is for each thread: the matmul
+# speeds up with them, and dequantizing hardly does.
 DIRECT_TOKENS = 44
 _MOST_THREADS = 4  # a cautious bound: it was measured on one thread and on two
-_TILE_WEIGHTS = 1 << 21  # expanded at once, so that they stay in the cache
+_TILE_WEIGHTS = 1 << 21  # dequantized at once, so that they stay in the cache
 _TILE_ROWS = 512  # but no fewer rows than this: each tile reads all the tokens again
 _TOKEN_MULTIPLE = 4  # oneDNN compiles a kernel for each new token count
 _CHUNK_TOKENS = 2048  # bounds the memory of a long prompt, whose every token is answered by several experts
@@ -34,10 +34,10 @@ class _Matrices(nn.Module):
     def __init__(self, weight: PackedWeight) -> None:
         super().__init__()
         _, self.rows, self.columns = weight.shape
-        self.bits, self.width = weight.bits, cpu_layout.product_width() or ROW_MULTIPLE // 2
+        self.bits, self.width = weight.bits, cpu_layout.matmul_width() or ROW_MULTIPLE // 2
         self.group_size = _usable_group_size(weight)
         self.groups = self.columns // self.group_size
-        self._direct_tokens = DIRECT_TOKENS * 4 // self.bits if cpu_layout.product_width() else 0
+        self._direct_tokens = DIRECT_TOKENS * 4 // self.bits if cpu_layout.matmul_width() else 0
         self._padding = -self.rows % ROW_MULTIPLE
         if self._padding:
             rows = 0, 0, 0, self._padding
@@ -53,7 +53,7 @@ class _Matrices(nn.Module):
         self.make_views()
 
     def make_views(self) -> None:
-        """Made once: indexing would cost a decoding step as much as a small product does."""
+        """Made once: indexing would cost a decoding step as much as a small matmul does."""
         pairs = self.pairs.view(torch.bfloat16)
         if self.exact_scales is None:
             self._scales = pairs[..., 0].transpose(2, 3)  # [E, groups, nibbles, strips, width]
@@ -68,7 +68,7 @@ class _Matrices(nn.Module):
     def direct_tokens(self, dtype: torch.dtype) -> int:
         """How many tokens `direct` should take.
 
-        The int4 product is fast in bf16 alone. Rounding fp16 inputs and scales to that is lost in the error of 4 bits,
+        The int4 matmul is fast in bf16 alone. Rounding fp16 inputs and scales to that is lost in the error of 4 bits,
         but is as large as that of 8.
         """
         is_fast = dtype == torch.bfloat16 or (dtype == torch.float16 and self.bits == 4)
@@ -82,11 +82,11 @@ class _Matrices(nn.Module):
         return out[:, : self.rows] if self._padding else out
 
     def shuffled(self, x: Tensor) -> Tensor:
-        """x [T, K] as `expanded` takes it."""
+        """x [T, K] as `dequantized` takes it."""
         return shuffle_columns(x, self.groups).to(compute_dtype(x.dtype, x.device))
 
-    def expanded(self, x: Tensor, expert: int) -> Tensor:
-        """A shuffled x [T, K] times one matrix, which is expanded a tile at a time."""
+    def dequantized(self, x: Tensor, expert: int) -> Tensor:
+        """A shuffled x [T, K] times one matrix, which is dequantized a tile at a time."""
         words, scales = self._words[expert], self._scales[expert]
         nibbles = 8 // self.bits
         step = max(_TILE_ROWS, _TILE_WEIGHTS // self.columns) // (nibbles * self.width)  # in strips
@@ -124,7 +124,7 @@ class CpuLinear(nn.Module):
         if 0 < tokens.shape[0] <= direct_tokens:
             out = matrix.direct([tokens.bfloat16().contiguous()], [0])
         else:
-            out = matrix.expanded(matrix.shuffled(tokens), 0)
+            out = matrix.dequantized(matrix.shuffled(tokens), 0)
         return (out if bias is None else out + bias).to(x.dtype).contiguous().view(*x.shape[:-1], matrix.rows)
 
 
@@ -136,7 +136,7 @@ class CpuExperts(nn.Module):
     def __init__(self, gate_up: PackedWeight, down: PackedWeight) -> None:
         super().__init__()
         self.down = _Matrices(down)
-        # With their rows shuffled, gate and up give the expanded down its input in the order that it takes.
+        # With their rows shuffled, gate and up give the dequantized down its input in the order that it takes.
         rows = shuffle_columns(torch.arange(gate_up.shape[1], device="cpu").view(2, -1), self.down.groups).flatten()
         words, scales = (each.index_select(1, rows) for each in (gate_up.words, gate_up.scales))
         self.gate_up = _Matrices(PackedWeight(words, scales, gate_up.bits))
@@ -181,8 +181,8 @@ class CpuExperts(nn.Module):
                 if (count := load[expert]) > direct_tokens:
                     order.append(pairs[expert])
                     x = shuffled.index_select(0, pad(pairs[expert] // top_k, (0, -count % _TOKEN_MULTIPLE)))
-                    inner = _swiglu(self.gate_up.expanded(x, slot))
-                    answers[start : start + count] = self.down.expanded(inner, slot)[:count]
+                    inner = _swiglu(self.gate_up.dequantized(x, slot))
+                    answers[start : start + count] = self.down.dequantized(inner, slot)[:count]
                     start += count
         places = torch.cat(order).argsort().view(ids.shape)
         out = embedding_bag(places, answers, mode="sum", per_sample_weights=weights.to(answers.dtype))

@@ -1,6 +1,6 @@
-"""Causal attention over a prompt, for processors that multiply bf16 but have no AMX.
+"""Causal attention over a prompt, for CPUs that multiply bf16 but have no AMX.
 
-There torch's fused attention multiplies at the FP32 rate, and skips little of the masked half. Its batched product
+There torch's fused attention multiplies at the FP32 rate, and skips little of the masked half. Its batched matmul
 does use the bf16 instructions.
 """
 

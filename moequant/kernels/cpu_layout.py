@@ -1,4 +1,4 @@
-"""The layout that torch's int4 product reads on a processor, and the way back from it to a float matrix.
+"""The layout that torch's int4 matmul reads on a CPU, and the way back from it to a float matrix.
 
 Rows are stored in strips, and a strip column by column, so that one load serves many rows. Bytes are
 [strips, K, width], where the width is 16 with AVX2 and 32 with AVX-512. At 4 bits the first half of the N rows
@@ -8,7 +8,7 @@ takes the low nibbles and the second half the high ones. With h = N / 2:
     strip 0    r(h)    r0   r(h+1)  r1     ...   r(h+31) r31        (high nibble, low nibble)
     strip 1    r(h+32) r32  r(h+33) r33    ...   r(h+63) r63
 
-An 8-bit code takes a whole byte. The product reads its nibbles as two rows, whose results are added, since
+An 8-bit code takes a whole byte. The matmul reads its nibbles as two rows, whose results are added, since
 code = (16 * (high - 8) + 8) + (low - 8).
 """
 
@@ -25,8 +25,8 @@ _UNIT_STEPS = [1, 1], [0, 0], [1, 1]  # a convolution's stride, padding and dila
 
 
 @cache
-def product_width() -> int | None:
-    """The strip width of torch's AVX kernel. None if it has only a plain loop, which is slower than expanding.
+def matmul_width() -> int | None:
+    """The strip width of torch's AVX kernel. None if it has only a plain loop, which is slower than dequantizing.
 
     Found by trial: it depends on the instruction set and on the compiler that built torch.
     """
@@ -57,14 +57,14 @@ def to_strips(weight: PackedWeight, width: int) -> Tensor:
 
 
 def scales_and_zeros(scales: Tensor, bits: int, width: int) -> Tensor:
-    """What the product multiplies and adds, [E, groups, strips, nibble, width, 2] bf16, from scales [E, groups, N]."""
+    """What the matmul multiplies and adds, [E, groups, strips, nibble, width, 2] bf16, from scales [E, groups, N]."""
     scales = scales.bfloat16().unflatten(2, (-1, width))
     pairs = torch.stack((scales, torch.zeros_like(scales)), -1)
     return torch.stack(pairs.chunk(2, 2) if bits == 4 else (pairs, torch.stack((16 * scales, 8 * scales), -1)), 3)
 
 
 def join_nibbles(product: Tensor, bits: int, width: int) -> Tensor:
-    """[T, N], from what the int4 product returns: each strip's low nibbles, then its high ones."""
+    """[T, N], from what the int4 matmul returns: each strip's low nibbles, then its high ones."""
     nibbles = product.view(product.shape[0], product.shape[1] // (2 * width), 2, width)
     return (nibbles.transpose(1, 2) if bits == 4 else torch.add(*nibbles.unbind(2))).flatten(1)
 

@@ -13,7 +13,7 @@ from moequant.kernels.layer_reference import Norm
 from moequant.system.first_use import is_trusted
 
 _TOLERANCE = 0.01  # relative error of a whole result; one more rounding to bf16 gives 0.002
-_FEW_PRODUCTS = 1 << 23  # beyond these, a weight is better read once for all tokens
+_FEW_MATMULS = 1 << 23  # beyond these, a weight is better read once for all tokens
 _WIDEST_ROW = 1 << 15  # that a program's registers hold
 
 
@@ -39,7 +39,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, last:
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     tokens = x.numel() // x.shape[-1]
-    is_few = tokens == 1 or tokens * weight.numel() <= _FEW_PRODUCTS
+    is_few = tokens == 1 or tokens * weight.numel() <= _FEW_MATMULS
     if not is_few or weight.shape[1] > _WIDEST_ROW or not weight.is_contiguous():
         return layer_reference.project(x, weight, bias)
     variant = x.dtype, weight.dtype, *weight.shape, bias is not None

@@ -110,26 +110,26 @@ class Architecture:
             return tuple(name for name in named if name in modules)
 
         sites = [
-            Site(next(iter(present(site.maker or "none")), None), present(*site.readers), present(*site.bystanders))
+            Site(next(iter(present(site.prev_op or "none")), None), present(*site.linears), present(*site.unquantized))
             for site in SITES
         ]
         if getattr(self.config, "clip_qkv", None):  # clipped values do not commute with a scale or a rotation
-            sites = [replace(site, maker=None) if site.maker == VALUES else site for site in sites]
-        return [site for site in sites if site.readers or site.maker == FEED_FORWARD_NORM]
+            sites = [replace(site, prev_op=None) if site.prev_op == VALUES else site for site in sites]
+        return [site for site in sites if site.linears or site.prev_op == FEED_FORWARD_NORM]
 
-    def maker_rows(self, index: int, site: Site) -> torch.Tensor:
-        """For each channel of a site, the row of its maker that it comes from. Query heads share value heads."""
+    def prev_op_rows(self, index: int, site: Site) -> torch.Tensor:
+        """For each channel of a site, the row of its prev_op that it comes from. Query heads share value heads."""
         layer = self.layers[index]
-        rows = torch.arange(len(layer.get_parameter(f"{site.maker}.weight")))
-        if site.maker != VALUES:
+        rows = torch.arange(len(layer.get_parameter(f"{site.prev_op}.weight")))
+        if site.prev_op != VALUES:
             return rows
         heads = rows.view(self.config.num_key_value_heads, -1)
         return heads.repeat_interleave(self.config.num_attention_heads // len(heads), dim=0).flatten()
 
     def dense_shapes(self, index: int) -> dict[str, torch.Size]:
         """The matrices of one layer that `--dense-bits` covers, by module."""
-        readers = [reader for site in self.sites(index) for reader in site.readers]
-        return {reader: self.layers[index].get_parameter(f"{reader}.weight").shape for reader in readers}
+        linears = [reader for site in self.sites(index) for reader in site.linears]
+        return {reader: self.layers[index].get_parameter(f"{reader}.weight").shape for reader in linears}
 
     def _parse(self, config: dict[str, Any], model_type: str) -> Any:
         if model_type not in CONFIG_MAPPING:

@@ -13,11 +13,11 @@ from moequant.schemes.packing import PackedWeight
 def fill(
     module: nn.Module, weights: Mapping[str, Weight], stored: torch.dtype, compute: torch.dtype, device: torch.device
 ) -> None:
-    """Assign weights, expanding packed ones. A tensor kept wider than the model's dtype, `stored`, stays wider."""
+    """Assign weights, dequantizing packed ones. A tensor kept wider than the model's dtype, `stored`, stays wider."""
     tensors = {}
     for name, weight in weights.items():
         if isinstance(weight, PackedWeight):
-            tensors[name] = _expanded(weight, stored, compute, device)
+            tensors[name] = _dequantized(weight, stored, compute, device)
         elif weight.is_floating_point() and (weight.itemsize <= stored.itemsize or weight.ndim == 3):
             tensors[name] = weight.to(device, compute)
         else:
@@ -42,7 +42,7 @@ def fill_buffers(model: Any, device: torch.device) -> None:
             model._init_weights(module)
 
 
-def _expanded(weight: PackedWeight, stored: torch.dtype, compute: torch.dtype, device: torch.device) -> Tensor:
+def _dequantized(weight: PackedWeight, stored: torch.dtype, compute: torch.dtype, device: torch.device) -> Tensor:
     if len(weight.shape) == 2:
         return weight.to(device).dequantize(stored).to(compute)
     stack = torch.empty(weight.shape, dtype=compute, device=device)

@@ -1,4 +1,4 @@
-"""A faster decoding step for grouped-query attention on a processor."""
+"""A faster decoding step for grouped-query attention on a CPU."""
 
 from typing import Any
 

@@ -47,8 +47,8 @@ class DeepseekAsQwen2(StoredModel):
         }
         self.architecture = Architecture(self.config, self.checkpoint.name)
 
-    def outer(self, skip: Any = ()) -> dict[str, Weight]:
-        return self._deepseek.outer(skip)
+    def non_layer(self, skip: Any = ()) -> dict[str, Weight]:
+        return self._deepseek.non_layer(skip)
 
     def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
         source = self._deepseek.layer(index, device)

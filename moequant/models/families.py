@@ -15,7 +15,7 @@ class Family:
     gated_attention: bool = False  # each channel of attention's output is gated, so values cannot be rotated
     scales_expert_input: bool = False  # the routing weight multiplies an expert's input, not its output
     reordered_heads: bool = False  # vLLM reorders the rows of q_proj and k_proj as it loads them
-    misrouted_in_gptq: bool = False  # in that format vLLM's kernel for AMD processors drops its routing function
+    misrouted_in_gptq: bool = False  # in that format vLLM's kernel for AMD CPUs drops its routing function
     plain_head: bool = False  # vLLM builds its output head without the quantization config
     plain_experts_transposed: bool = False  # unquantized, they load only fused, as [E, in, out]
     native_type: str | None = None  # the transformers class that runs it, if not its own model_type
@@ -79,15 +79,15 @@ def unlisted_family(model_type: str, disk_patterns: str) -> Family | None:
 class Site:
     """An activation inside a layer: what makes it, and every matrix that reads it.
 
-    Dividing the maker's channels by a scale and multiplying the readers' columns by it changes nothing.
+    Dividing the prev_op's channels by a scale and multiplying the readers' columns by it changes nothing.
     """
 
-    maker: str | None  # a norm, or a matrix whose rows make the channels; None if nothing can take a scale
-    readers: tuple[str, ...]  # quantized under --dense-bits
-    bystanders: tuple[str, ...] = ()  # read it too, but are never quantized
+    prev_op: str | None  # a norm, or a matrix whose rows make the channels; None if nothing can take a scale
+    linears: tuple[str, ...]  # quantized under --dense-bits
+    unquantized: tuple[str, ...] = ()  # read it too, but are never quantized
 
 
-STREAM_WRITERS = ("o_proj", "out_proj", "down_proj")  # the matrices whose output is added to the residual stream
+OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "down_proj")  # the matrices whose output is added to the residual stream
 ATTENTION_NORM = "input_layernorm"
 VALUES = "self_attn.v_proj"
 FEED_FORWARD_NORM = "post_attention_layernorm"  # the router and the routed experts read this site too
@@ -101,7 +101,7 @@ SITES = (
             *(f"self_attn.{name}" for name in ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa")),
             *(f"linear_attn.in_proj_{name}" for name in ("qkvz", "qkv", "z")),
         ),
-        bystanders=tuple(f"linear_attn.in_proj_{name}" for name in ("ba", "b", "a")),
+        unquantized=tuple(f"linear_attn.in_proj_{name}" for name in ("ba", "b", "a")),
     ),
     Site("self_attn.q_a_layernorm", ("self_attn.q_b_proj",)),
     Site("self_attn.kv_a_layernorm", ("self_attn.kv_b_proj",)),
@@ -110,7 +110,7 @@ SITES = (
     Site(
         FEED_FORWARD_NORM,
         tuple(f"{mlp}.{name}" for mlp in _MLPS for name in ("gate_proj", "up_proj")),
-        bystanders=("{router}", "{block}.shared_expert_gate"),
+        unquantized=("{router}", "{block}.shared_expert_gate"),
     ),
     *(Site(f"{mlp}.up_proj", (f"{mlp}.down_proj",)) for mlp in _MLPS),
 )

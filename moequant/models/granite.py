@@ -49,8 +49,8 @@ class GraniteAsMixtral(StoredModel):
             "model.norm.weight": 1 / source.logits_scaling,
         }
 
-    def outer(self, skip: Any = ()) -> dict[str, Weight]:
-        return self._folded(self._granite.outer(skip))
+    def non_layer(self, skip: Any = ()) -> dict[str, Weight]:
+        return self._folded(self._granite.non_layer(skip))
 
     def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
         weights = self._granite.layer(index, device)

@@ -64,8 +64,8 @@ class Pruned(StoredModel):
         self.config = _with_experts(whole.config, whole.architecture.num_experts - dropped)
         self.architecture = Architecture(self.config, self.checkpoint.name)
 
-    def outer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
-        return self.whole.outer(skip)
+    def non_layer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
+        return self.whole.non_layer(skip)
 
     def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
         return self.whole.layer(index, device)
@@ -73,13 +73,13 @@ class Pruned(StoredModel):
     def used_tensors(self) -> set[str]:
         return self.whole.used_tensors()
 
-    def carried_tensors(self) -> list[str]:
+    def passthrough_tensors(self) -> list[str]:
         """Without the multi-token-prediction layers. The one count in the config is theirs too, and no longer fits."""
         is_draft = re.compile(rf"(model\.)?mtp\.|{re.escape(self.prefix)}layers\.(?P<index>\d+)\.").match
         depth = len(self.architecture.layers)
         return [
             name
-            for name in self.whole.carried_tensors()
+            for name in self.whole.passthrough_tensors()
             if not (found := is_draft(name)) or int(found["index"] or depth) < depth
         ]
 

@@ -9,7 +9,7 @@ from moequant.algorithms.rotation import Rotation
 from moequant.checkpoint.reader import Weight
 from moequant.checkpoint.side_files import unread_drafts
 from moequant.models.architecture import Architecture
-from moequant.models.families import ATTENTION_NORM, FEED_FORWARD_NORM, STREAM_WRITERS, VALUES
+from moequant.models.families import ATTENTION_NORM, FEED_FORWARD_NORM, OUTPUT_PROJECTIONS, VALUES
 from moequant.models.stored import EMBEDDING, StoredModel
 from moequant.system.devices import HOST
 
@@ -24,7 +24,7 @@ def residual_obstacle(model: StoredModel) -> str | None:
         return f"{architecture.family.name} is not a listed family"
     if isinstance(architecture.layers[0].get_submodule(ATTENTION_NORM), torch.nn.LayerNorm):
         return "its norms subtract the mean, which a rotation changes"
-    if others := [name for name in model.carried_tensors() if not name.endswith("inv_freq")]:
+    if others := [name for name in model.passthrough_tensors() if not name.endswith("inv_freq")]:
         return f"other parts use the stream too, such as {others[0]}"
     if drafts := unread_drafts(model.checkpoint):
         return f"the draft model in {drafts[0]} uses the stream too"
@@ -35,7 +35,7 @@ def values_obstacle(architecture: Architecture) -> str | None:
     """Why attention's values cannot be rotated, if they cannot."""
     if architecture.family.gated_attention:
         return "their channels are gated one by one"
-    if not any(site.maker == VALUES for site in architecture.sites(0)):
+    if not any(site.prev_op == VALUES for site in architecture.sites(0)):
         return "they are latent or clipped"
     return None
 
@@ -69,15 +69,15 @@ class Rotated(StoredModel):
     def used_tensors(self) -> set[str]:
         return self._inner.used_tensors()
 
-    def carried_tensors(self) -> list[str]:
-        return self._inner.carried_tensors()
+    def passthrough_tensors(self) -> list[str]:
+        return self._inner.passthrough_tensors()
 
-    def outer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
+    def non_layer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
         if not self._rotation:
-            return self._inner.outer(skip)
+            return self._inner.non_layer(skip)
         skip = set(skip)
         is_head_copied = self._inner.is_tied and _HEAD not in skip
-        weights = _tensors(self._inner.outer(skip - {_FINAL_NORM} - ({EMBEDDING} if is_head_copied else set())))
+        weights = _tensors(self._inner.non_layer(skip - {_FINAL_NORM} - ({EMBEDDING} if is_head_copied else set())))
         gain = self._take_gain(weights, _FINAL_NORM)
         if _HEAD not in skip:
             weights[_HEAD] = weights[EMBEDDING].clone() if is_head_copied else weights[_HEAD]
@@ -89,22 +89,22 @@ class Rotated(StoredModel):
     def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
         architecture, weights = self.architecture, _tensors(self._inner.layer(index, device))
         for site in architecture.sites(index):
-            if site.maker == VALUES and self._values:
+            if site.prev_op == VALUES and self._values:
                 heads = architecture.config.num_key_value_heads
                 size = len(weights[f"{VALUES}.weight"]) // heads
                 rotation = Rotation(size, self._seed)
                 self._rotate(rotation, weights[f"{VALUES}.weight"].view(heads, size, -1).mT)
-                self._rotate(rotation, weights[f"{site.readers[0]}.weight"].view(-1, size))
+                self._rotate(rotation, weights[f"{site.linears[0]}.weight"].view(-1, size))
                 if (bias := weights.get(f"{VALUES}.bias")) is not None:
                     self._rotate(rotation, bias.view(heads, size))
-            if site.maker in (ATTENTION_NORM, FEED_FORWARD_NORM) and self._rotation:
-                readers = [f"{module}.weight" for module in site.readers + site.bystanders]
-                readers += [architecture.gate_up] if site.maker == FEED_FORWARD_NORM else []
-                gain = self._take_gain(weights, f"{site.maker}.weight")
-                for name in filter(weights.__contains__, readers):
+            if site.prev_op in (ATTENTION_NORM, FEED_FORWARD_NORM) and self._rotation:
+                linears = [f"{module}.weight" for module in site.linears + site.unquantized]
+                linears += [architecture.gate_up] if site.prev_op == FEED_FORWARD_NORM else []
+                gain = self._take_gain(weights, f"{site.prev_op}.weight")
+                for name in filter(weights.__contains__, linears):
                     self._rotate(self._rotation, weights[name], gain)
         for name, weight in weights.items():
-            if self._rotation and name.removesuffix(".weight").removesuffix(".bias").endswith(STREAM_WRITERS):
+            if self._rotation and name.removesuffix(".weight").removesuffix(".bias").endswith(OUTPUT_PROJECTIONS):
                 self._rotate(self._rotation, weight[None] if weight.ndim == 1 else weight.mT)
         return dict(weights)
 

@@ -52,7 +52,7 @@ class StoredModel:
         raise MoequantError(f"{self.checkpoint.name} has no tensors under model.layers.0; {found}")
 
     @cached_property
-    def outer_names(self) -> dict[str, str]:
+    def non_layer_names(self) -> dict[str, str]:
         """The embedding, the final norm and an untied head: transformers' full name, and that on disk."""
         skeleton = self.architecture.skeleton
         head_prefix = "language_model." if self.prefix.startswith("language_model.") else ""
@@ -66,10 +66,12 @@ class StoredModel:
     def is_tied(self) -> bool:
         return bool(self.architecture.config.tie_word_embeddings)
 
-    def outer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
+    def non_layer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
         shapes = self.architecture.skeleton.state_dict()
         return {
-            name: self._read(disk, shapes[name].shape) for name, disk in self.outer_names.items() if name not in skip
+            name: self._read(disk, shapes[name].shape)
+            for name, disk in self.non_layer_names.items()
+            if name not in skip
         }
 
     def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
@@ -97,7 +99,7 @@ class StoredModel:
 
     def source_head(self) -> Tensor:
         """The untied output head of a model that is to be quantized."""
-        head = self.outer(skip=(EMBEDDING,))["lm_head.weight"]
+        head = self.non_layer(skip=(EMBEDDING,))["lm_head.weight"]
         assert isinstance(head, Tensor)
         return head
 
@@ -112,7 +114,7 @@ class StoredModel:
 
     def used_tensors(self) -> set[str]:
         """The tensors on disk that the language model is made of. Fails if it lacks any."""
-        names, parts_of = list(self.outer_names.values()), self.checkpoint.parts
+        names, parts_of = list(self.non_layer_names.values()), self.checkpoint.parts
         for index, layer in enumerate(self.architecture.layers):
             for name, expected in layer.state_dict().items():  # an empty tensor need not be stored
                 names += [disk for disk in self._layer_names(index, name) if expected.numel() or parts_of(disk)]
@@ -146,7 +148,7 @@ class StoredModel:
         is_packed = any(checkpoint.parts(name) and name not in checkpoint.tensors for name in HEADS)
         return self.is_tied and (is_packed or has_own_head(checkpoint.tensors))
 
-    def carried_tensors(self) -> list[str]:
+    def passthrough_tensors(self) -> list[str]:
         """The other weights on disk, such as a vision tower or a multi-token-prediction layer."""
         rest = self.checkpoint.tensors.entries.keys() - self.used_tensors()
         companions = {part for name in rest for part in self.checkpoint.parts(name) if part != name}
@@ -210,7 +212,7 @@ class StoredModel:
         packed: list[PackedWeight] = []
         for matrix in matrices:
             if not isinstance(matrix, PackedWeight) or (packed and _scheme(matrix) != _scheme(packed[0])):
-                return _expanded_stack(itertools.chain(packed, [matrix], matrices), len(names)).view(shape)
+                return _dequantized_stack(itertools.chain(packed, [matrix], matrices), len(names)).view(shape)
             packed.append(matrix)
         joined = PackedWeight.cat(packed, dim=0)
         return PackedWeight(joined.words.view(experts, rows, -1), joined.scales.view(experts, rows, -1), joined.bits)
@@ -220,7 +222,7 @@ def _scheme(weight: PackedWeight) -> tuple[int, int]:
     return weight.bits, weight.group_size
 
 
-def _expanded_stack(matrices: Iterator[Weight], count: int) -> Tensor:
+def _dequantized_stack(matrices: Iterator[Weight], count: int) -> Tensor:
     """Of matrices that are plain, or not all packed alike."""
     plain = (matrix.dequantize() if isinstance(matrix, PackedWeight) else matrix for matrix in matrices)
     first = next(plain)

@@ -61,7 +61,7 @@ class StreamedModel:
 
     def embed(self, ids: Tensor, hidden: Tensor | None = None) -> Tensor:
         """ids [rows, length] to the first layer's input [rows, length, H], in `hidden` or else in host memory."""
-        weights, stored = self._outer(skip=("lm_head.weight",)), self.stored.checkpoint.dtype
+        weights, stored = self._non_layer(skip=("lm_head.weight",)), self.stored.checkpoint.dtype
         # Only the rows that are looked up are widened: the whole table can outweigh a layer.
         fill(self._shell, {EMBEDDING: weights.pop(EMBEDDING)}, stored, stored, self.device)
         fill(self._shell, weights, stored, self.dtype, self.device)
@@ -70,7 +70,7 @@ class StreamedModel:
         with self._shell.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.to(self.dtype)):
             for rows in batches(hidden, self.device):
                 hidden[rows] = self._enter(ids[rows])
-        self.release_outer()
+        self.release_non_layer()
         return hidden
 
     def layer(self, index: int, weights: Mapping[str, Weight] | None = None) -> Layer:
@@ -86,7 +86,7 @@ class StreamedModel:
     def logits(self, hidden: Tensor) -> Tensor:
         """The last layer's output [rows, length, H] to logits. The head stays loaded until `release_outer`."""
         if self._shell.lm_head.weight.is_meta:
-            self._load_outer(skip=() if self.stored.is_tied else (EMBEDDING,))
+            self._load_non_layer(skip=() if self.stored.is_tied else (EMBEDDING,))
         self._final = hidden.to(self.device)
         logits: Tensor = self._shell(inputs_embeds=self._final.detach(), use_cache=False).logits
         self._final = torch.empty(0)
@@ -99,23 +99,23 @@ class StreamedModel:
 
     def whole(self) -> Any:
         """The ordinary model, with every layer in memory. This object is spent."""
-        self._load_outer(skip=())
+        self._load_non_layer(skip=())
         layers = self._shell.model.layers
         for index in range(len(layers)):
             layers[index] = self.layer(index).module
         return self._shell
 
-    def release_outer(self) -> None:
+    def release_non_layer(self) -> None:
         """Free the embedding and the head, which can outweigh a layer."""
         for module in (self._shell.get_input_embeddings(), self._shell.lm_head):
             module.weight = nn.Parameter(module.weight.to("meta"), requires_grad=False)
 
-    def _outer(self, skip: tuple[str, ...]) -> dict[str, Weight]:
+    def _non_layer(self, skip: tuple[str, ...]) -> dict[str, Weight]:
         stored = self.stored.checkpoint.dtype
-        return {name: w.to(stored) if isinstance(w, Tensor) else w for name, w in self.stored.outer(skip).items()}
+        return {name: w.to(stored) if isinstance(w, Tensor) else w for name, w in self.stored.non_layer(skip).items()}
 
-    def _load_outer(self, skip: tuple[str, ...]) -> None:
-        fill(self._shell, self._outer(skip), self.stored.checkpoint.dtype, self.dtype, self.device)
+    def _load_non_layer(self, skip: tuple[str, ...]) -> None:
+        fill(self._shell, self._non_layer(skip), self.stored.checkpoint.dtype, self.dtype, self.device)
         if self.stored.is_tied and "lm_head.weight" not in skip:
             self._shell.lm_head.weight = self._shell.get_input_embeddings().weight
 
@@ -126,7 +126,7 @@ class StreamedModel:
     def _layer_arguments(self, index: int, length: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if (index, length) not in self._arguments:
             if self._shell.model.norm.weight.is_meta:
-                self._load_outer(skip=("lm_head.weight", EMBEDDING))
+                self._load_non_layer(skip=("lm_head.weight", EMBEDDING))
             row = torch.zeros(1, length, self.architecture.hidden_size, dtype=self.dtype, device=self.device)
             with torch.no_grad():
                 self._shell.model(inputs_embeds=row, use_cache=False)

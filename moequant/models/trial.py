@@ -36,7 +36,7 @@ def require_streamable(architecture: Architecture) -> None:
 
 def _obstacle(architecture: Architecture, device: torch.device) -> str | None:
     try:
-        with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"), _NoProducts():
+        with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"), _NoMatmuls():
             _stream(_Blank(architecture, device), device)
     except MoequantError as error:
         return str(error)
@@ -101,7 +101,7 @@ class _Blank(StoredModel):
         self._dtype = compute_dtype(torch.bfloat16, device)  # so that no cast gives a weight storage
         self.checkpoint = SimpleNamespace(dtype=self._dtype)  # type: ignore[assignment]
 
-    def outer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
+    def non_layer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
         tensors = self.architecture.skeleton.state_dict()
         wanted = (name for name in tensors if not name.startswith("model.layers.") and name not in skip)
         return self._zeros({name: tensors[name] for name in wanted})
@@ -116,7 +116,7 @@ class _Blank(StoredModel):
         }
 
 
-class _NoProducts(TorchFunctionMode):
+class _NoMatmuls(TorchFunctionMode):
     """A matmul would copy its weight out in full. With one of zeros, only the shape of the result matters."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from moequant.calibration.sweep import Sweep, spread_rows
+from moequant.calibration.backprop import Backprop, spread_rows
 from moequant.checkpoint.hub import read_json
 from moequant.checkpoint.output import OutputFolder
 from moequant.errors import MoequantError
@@ -60,5 +60,5 @@ def _measure(job: Job, folder: OutputFolder, progress: Progress) -> Losses:
     }
     whole = job.model.whole if isinstance(job.model, Pruned) else job.model
     ids = spread_rows(job.ids, PROBED_TOKENS * whole.architecture.hidden_size)
-    sweep = Sweep(StreamedModel(whole, job.device), ids, folder, job.ranks, can_overlap(job), progress)
-    return measure_losses(sweep, schemes, job.plan.recipe.stages)
+    backprop = Backprop(StreamedModel(whole, job.device), ids, folder, job.ranks, can_overlap(job), progress)
+    return measure_losses(backprop, schemes, job.plan.recipe.stages)

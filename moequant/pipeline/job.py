@@ -154,7 +154,7 @@ def prepare_job(
         )
     if plan.budget:
         plan = smallest_plan(source, plan)
-    for name, weight in source.outer().items():
+    for name, weight in source.non_layer().items():
         if not is_finite(weight):
             raise MoequantError(f"{name} of the source holds NaN or infinity")
     reader = WindowReader(source, chosen, trust_remote_code)
@@ -167,7 +167,7 @@ def prepare_job(
     model, rotation = _rotated(source, plan, chosen, progress)
     if plan.dropped:
         model = Pruned(model, plan.dropped)
-        if len(model.carried_tensors()) < len(source.carried_tensors()):
+        if len(model.passthrough_tensors()) < len(source.passthrough_tensors()):
             progress.warn("the multi-token-prediction layers are left out, since their experts cannot be pruned alike")
     job = Job(model, plan, recipe_name, windows, held_back, rotation, chosen, ranks)
     ranks.require_same(job.settings())

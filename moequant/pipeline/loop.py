@@ -121,15 +121,15 @@ def _quantize_layers(
             stream.start(remaining.start, plan.quantizes_dense, overlap, progress)
         layers = reading.read_ahead(partial(model.source_layer, device=job.device), remaining)
         for index in progress.track(remaining, "Quantizing layers"):
-            weights, statistics, curvature, replay = next(layers), None, {}, None
+            weights, statistics, fisher, replay = next(layers), None, {}, None
             if stream:
                 sites = quantized_sites(architecture, index, plan)
                 replay = stream.replay(index) if sites else None
-                statistics, curvature = stream.observe(index, weights, sites), stream.curvature(index)
+                statistics, fisher = stream.observe(index, weights, sites), stream.fisher(index)
             solved, report = solve_layer(
-                architecture, index, weights, statistics, curvature, plan, dtype, job.device, ranks, replay
+                architecture, index, weights, statistics, fisher, plan, dtype, job.device, ranks, replay
             )
-            del weights, statistics, curvature, replay  # before another layer is built or read
+            del weights, statistics, fisher, replay  # before another layer is built or read
             if stream:
                 stream.settle(index, solved)
             # A layer may count as done only when the one before it does, and every rank has saved the next one's input.

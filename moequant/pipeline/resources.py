@@ -89,7 +89,7 @@ def _require_disk(job: Job, output: Path) -> None:
 
 
 def disk_needed(job: Job) -> int:
-    """The output, and the activations that are saved for resuming, spilled, or kept for the backward sweep."""
+    """The output, and the activations that are saved for resuming, spilled, or kept for the backward pass."""
     architecture, stages = job.model.architecture, job.plan.recipe.stages
     tokens, token_size = sum(windows.ids.numel() for windows in job.data), _token_size(job)
     swept = max(stages.gradients.tokens_per_channel if stages.gradients else 0, PROBED_TOKENS * bool(job.plan.budget))

@@ -33,9 +33,9 @@ class Writer:
         self._architecture = model.architecture
         self._side_files, self.left_behind = side_files(model.checkpoint)
         self._copies_head = stores_head_copy(model, plan)
-        self._carried = model.carried_tensors()
-        self._carried_shards = list(self._split_carried())
-        count = len(self._architecture.layers) + 1 + len(self._carried_shards)
+        self._passthrough = model.passthrough_tensors()
+        self._passthrough_shards = list(self._split_passthrough())
+        count = len(self._architecture.layers) + 1 + len(self._passthrough_shards)
         self._shards = [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)]
 
     def write_layer(self, index: int, weights: Mapping[str, Weight]) -> None:
@@ -48,16 +48,16 @@ class Writer:
         The config waits in the work folder, as `staged_config`, until the output has passed its check.
         """
         folder, model, first = self._folder, self._model, len(self._architecture.layers)
-        outer = model.outer() | ({f"{HEAD}.weight": head} if head else {})
-        outer = {model.outer_names[name]: weight for name, weight in outer.items()}
+        non_layer = model.non_layer() | ({f"{HEAD}.weight": head} if head else {})
+        non_layer = {model.non_layer_names[name]: weight for name, weight in non_layer.items()}
         if self._copies_head:
-            embedding = outer[model.outer_names[EMBEDDING]]
+            embedding = non_layer[model.non_layer_names[EMBEDDING]]
             assert isinstance(embedding, Tensor)
-            outer[f"{HEAD}.weight"] = embedding.clone()
+            non_layer[f"{HEAD}.weight"] = embedding.clone()
             del embedding
-        self._write_shard(first, outer)
-        del outer
-        for number, names in enumerate(self._carried_shards, first + 1):
+        self._write_shard(first, non_layer)
+        del non_layer
+        for number, names in enumerate(self._passthrough_shards, first + 1):
             self._write_shard(number, {name: model.checkpoint.read(name) for name in names})
         for name, path in self._side_files.items():
             folder.copy(path, name)
@@ -129,9 +129,9 @@ class Writer:
                 tensors[name] = weight
         self._folder.write_tensors(self._folder.path / self._shards[number], tensors)
 
-    def _split_carried(self) -> Iterator[list[str]]:
+    def _split_passthrough(self) -> Iterator[list[str]]:
         names, size = [], 0
-        for name in self._carried:
+        for name in self._passthrough:
             names.append(name)
             size += self._model.checkpoint.tensors.entries[name].size
             if size > _SHARD_SIZE:
@@ -171,7 +171,7 @@ class Writer:
             plain_modules=sorted(set().union(*matrices) - dense.keys() - routers),
             plain_parts=[self._plain_parts(index, each) for index, each in enumerate(matrices)],
             routers=sorted(routers),
-            carried_parts=self._carried_parts(),
+            passthrough_parts=self._passthrough_parts(),
             experts_are_linears=architecture.family.scales_expert_input,
             bars_sglang=self._lacks_sglangs_head,
         )
@@ -188,10 +188,10 @@ class Writer:
         mixed = {part for module in packed for part in _ancestors(module)}
         return {next(part for part in _ancestors(each) if part not in mixed) for each in matrices if each not in mixed}
 
-    def _carried_parts(self) -> list[str]:
+    def _passthrough_parts(self) -> list[str]:
         """The sub-models that come through unquantized: "layers.61", "mtp", "visual"."""
         parts = set()
-        for name in self._carried:
+        for name in self._passthrough:
             path = name.removeprefix(self._model.prefix).removeprefix("model.")
             if layer := re.match(r"layers\.(\d+)", path):
                 if int(layer[1]) >= len(self._architecture.layers):

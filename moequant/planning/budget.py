@@ -61,7 +61,7 @@ def choices(model: StoredModel, plan: Plan, from_config: bool = False) -> Iterat
         yield choice(parts, shapes, expert_widths(architecture, plan.tp), bits)
     for index in range(len(architecture.layers)):
         known = architecture.dense_shapes(index)
-        for modules in (site.readers for site in architecture.sites(index) if site.readers):
+        for modules in (site.linears for site in architecture.sites(index) if site.linears):
             parts = [part_name(index, module) for module in modules]
             widths = {dense_width(module, known[module][1], plan.tp) for module in modules}
             yield choice(parts, [known[module] for module in modules], widths, [fixed] if fixed else [4, 8, 16])

@@ -28,13 +28,13 @@ _ROUTED_EXPERTS = re.compile(r"\.(experts|input_linear|output_linear)\.")  # on 
 
 def output_size(model: StoredModel, plan: Plan) -> int:
     """Bytes of the shards that `model`, as it is to be written, will take. Reads only the source's headers."""
-    return language_model_size(model.architecture, plan, model.checkpoint.dtype.itemsize) + carried_size(model)
+    return language_model_size(model.architecture, plan, model.checkpoint.dtype.itemsize) + passthrough_size(model)
 
 
 def folder_limit(model: StoredModel, plan: Plan) -> int:
     """Bytes that the whole output folder will not pass, with its tokenizer, manifest and card."""
     architecture, entries = model.architecture, model.checkpoint.tensors.entries
-    schemes, carried = _all_schemes(architecture, plan), model.carried_tensors()
+    schemes, passthrough = _all_schemes(architecture, plan), model.passthrough_tensors()
     itemsize, plain = model.checkpoint.dtype.itemsize, plain_itemsize(model)
     tensors = distinct_tensors(architecture.skeleton)
     total = sum(packed_limit(tensor.shape, schemes.get(name), itemsize, plain) for name, tensor in tensors.items())
@@ -44,12 +44,12 @@ def folder_limit(model: StoredModel, plan: Plan) -> int:
     others = [entries[name] for name in model.used_tensors() if not _ROUTED_EXPERTS.search(name)]
     total += sum(max(0, _copied_size(entry, model) - math.prod(entry.shape) * plain) for entry in others)
     total += head_copy_size(architecture, plain) * (not is_head_copy_optional(architecture, plan))
-    total += carried_size(model) + sum(_DESCRIPTION + 2 * len(name) for name in carried)
+    total += passthrough_size(model) + sum(_DESCRIPTION + 2 * len(name) for name in passthrough)
     total += sum(path.stat().st_size + _REPORT["shard"] for path in side_files(model.checkpoint)[0].values())
     counts = {
         "model": 1,
         "channel": architecture.hidden_size,
-        "shard": len(architecture.layers) + 1 + carried_size(model) // 10**9 + bool(carried),
+        "shard": len(architecture.layers) + 1 + passthrough_size(model) // 10**9 + bool(passthrough),
         "layer": len(architecture.layers),
         "dense matrix": sum(len(architecture.dense_shapes(index)) for index in range(len(architecture.layers))),
         "expert": (architecture.num_experts + plan.dropped) * len(architecture.moe_layers),
@@ -88,9 +88,9 @@ def packed_limit(shape: Sequence[int], scheme: Scheme | None, itemsize: int, pla
     return packed_size(shape, scheme, itemsize) + matrices * (_SHAPE_TENSOR + _DESCRIPTION * len(FORMAT.suffixes))
 
 
-def carried_size(model: StoredModel) -> int:
+def passthrough_size(model: StoredModel) -> int:
     """Bytes of what is copied beside the language model."""
-    return sum(_copied_size(model.checkpoint.tensors.entries[name], model) for name in model.carried_tensors())
+    return sum(_copied_size(model.checkpoint.tensors.entries[name], model) for name in model.passthrough_tensors())
 
 
 def _copied_size(entry: Entry, model: StoredModel) -> int:
@@ -100,7 +100,7 @@ def _copied_size(entry: Entry, model: StoredModel) -> int:
 
 def plain_itemsize(model: StoredModel) -> int:
     """What is not packed keeps its dtype, which need not be the config's. The embedding speaks for it."""
-    embedding = model.checkpoint.tensors.entries[model.outer_names[EMBEDDING]]
+    embedding = model.checkpoint.tensors.entries[model.non_layer_names[EMBEDDING]]
     return _copied_size(embedding, model) // math.prod(embedding.shape)
 
 

@@ -9,7 +9,7 @@ from moequant.errors import MoequantError
 from moequant.formats.auto_formats import AutoFormat, Awq, Gptq
 from moequant.formats.compressed_tensors import FORMAT, FORMATS, Format, Scheme
 from moequant.models.architecture import Architecture
-from moequant.models.families import STREAM_WRITERS
+from moequant.models.families import OUTPUT_PROJECTIONS
 from moequant.models.pruned import experts_to_drop
 from moequant.recipe import GROUP_SIZES, Recipe, Refit, Stages
 from moequant.system.sizes import parse_size
@@ -130,7 +130,7 @@ def expert_widths(architecture: Architecture, tp: int) -> set[float]:
 
 def dense_width(module: str, columns: int, tp: int) -> float:
     """What a dense matrix's groups must divide. vLLM splits one that writes to the stream along its groups."""
-    return columns / (tp if module.endswith(STREAM_WRITERS) else 1)
+    return columns / (tp if module.endswith(OUTPUT_PROJECTIONS) else 1)
 
 
 def fitting_groups(widths: set[float]) -> list[int]:

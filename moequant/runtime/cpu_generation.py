@@ -1,4 +1,4 @@
-"""What makes `generate` faster on a processor, and holds only while it runs."""
+"""What makes `generate` faster on a CPU, and holds only while it runs."""
 
 import contextlib
 import weakref
@@ -31,7 +31,7 @@ class BlockedHead(nn.Linear):
 @contextlib.contextmanager
 def generating(model: Any) -> Iterator[None]:
     head = model.lm_head
-    if type(head) is nn.Linear and _has_blocked_product(head.weight):
+    if type(head) is nn.Linear and _has_blocked_matmul(head.weight):
         specialize(head, BlockedHead)
     if isinstance(head, BlockedHead):
         # People edit embeddings through `.data`, which leaves no trace but in the values.
@@ -53,6 +53,6 @@ def _checksum(weight: Tensor) -> int:
     return int((rows * torch.arange(1, 2 * len(rows), 2, device=rows.device)).sum())
 
 
-def _has_blocked_product(weight: Tensor) -> bool:
+def _has_blocked_matmul(weight: Tensor) -> bool:
     is_native = compute_dtype(weight.dtype, weight.device) == torch.bfloat16
     return is_native and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

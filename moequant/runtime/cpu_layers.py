@@ -1,4 +1,4 @@
-"""Leaner modules for a processor, where a decoding step spends a third of its time between products."""
+"""Leaner modules for a CPU, where a decoding step spends a third of its time between matmuls."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -22,7 +22,7 @@ _PLAIN_FAMILIES = ("Mixtral", "GraniteMoe", "Qwen2Moe", "Qwen3Moe")
 _PLAIN_ATTENTION = {f"{family}Attention" for family in (*_PLAIN_FAMILIES, "Phimoe")}
 _PLAIN_NORMS = {f"{family}RMSNorm" for family in (*_PLAIN_FAMILIES, "Olmoe", "DeepseekV2", "DeepseekV3", "Glm4Moe")}
 _NARROW_TOKENS = 4  # up to here, widening a weight costs more than it saves
-_TILE_WEIGHTS, _TILE_ROWS = 1 << 18, 256  # widened at once: few enough for the cache, and enough for the product
+_TILE_WEIGHTS, _TILE_ROWS = 1 << 18, 256  # widened at once: few enough for the cache, and enough for the matmul
 _ZERO = torch.zeros((), device="cpu")
 
 
@@ -46,7 +46,7 @@ def streamline(model: Any, part: nn.Module) -> None:
 
 
 class WidenedLinear(nn.Module):
-    """For 16-bit weights on a processor that has no instructions for them. torch emulates those, at a quarter of
+    """For 16-bit weights on a CPU that has no instructions for them. torch emulates those, at a quarter of
     FP32's speed, and takes seconds for a head that is given a slice of its input."""
 
     weight: Tensor

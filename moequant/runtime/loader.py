@@ -108,7 +108,7 @@ class _Loader:
         model.name_or_path = model.model.name_or_path = model.config.name_or_path = stored.checkpoint.name
         model.generation_config = read_generation_config(stored.checkpoint)
         fill_buffers(model, self.device)
-        self._fill(model, {name: w.to(dtype) if isinstance(w, Tensor) else w for name, w in stored.outer().items()})
+        self._fill(model, {name: w.to(dtype) if isinstance(w, Tensor) else w for name, w in stored.non_layer().items()})
         if stored.is_tied:
             model.lm_head.weight = model.get_input_embeddings().weight
         return model
@@ -145,7 +145,7 @@ class _Loader:
         return self.make_experts(self._placed(gate_up), self._placed(down))
 
     def _fill(self, parent: nn.Module, weights: dict[str, Weight]) -> None:
-        """A plain Linear stays packed. A subclass, such as a router, has code of its own and is expanded."""
+        """A plain Linear stays packed. A subclass, such as a router, has code of its own and is dequantized."""
         for name, module in list(parent.named_modules()):
             weight = weights.get(f"{name}.weight")
             if isinstance(weight, PackedWeight) and type(module) is nn.Linear:

@@ -48,7 +48,7 @@ class PackedWeight:
         return (unsigned - (1 << (self.bits - 1))).view(torch.int8)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The weight [..., N, K], by default in the scales' dtype, which is how stock engines expand it."""
+        """The weight [..., N, K], by default in the scales' dtype, which is how stock engines dequantize it."""
         dtype = dtype or self.scales.dtype
         groups = self.codes().to(dtype).unflatten(-1, (-1, self.group_size))
         return groups.mul_(self.scales.to(dtype).unsqueeze(-1)).flatten(-2)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from moequant.algorithms.awq import relative_rows, similar_columns
-from moequant.algorithms.curvature import take_rows
-from moequant.algorithms.two_sided import RowFeedback
+from moequant.algorithms.ldl import take_rows
+from moequant.algorithms.two_sided import TwoSidedRounding
 from moequant.calibration.statistics import ExpertStatistics
 from moequant.recipe import Recipe
 from moequant.schemes.integer import Grid
 from moequant.schemes.packing import PackedWeight
-from moequant.solver.folds import search_scales
+from moequant.solver.folds import search_awq_scales
 from moequant.solver.rounding import Inputs, join_over_ranks, round_weight
 from moequant.system.devices import solver_elements
 from moequant.system.ranks import Ranks
@@ -48,7 +48,7 @@ class ExpertSolver:
         return squares.to(self._device), Inputs.of(self._pooled, tokens, self._hidden_size, self._recipe)
 
     def solve(
-        self, input_scales: Tensor | None, outputs: RowFeedback | None
+        self, input_scales: Tensor | None, outputs: TwoSidedRounding | None
     ) -> tuple[PackedWeight, PackedWeight, dict[str, Any]]:
         """The packed gate_up and down, and a report. The experts' inputs are divided by input_scales [1, H]."""
         gate_ups, downs = [], []
@@ -101,7 +101,7 @@ class ExpertSolver:
                 peaks.gather(1, order),
             )
         if common is None:
-            scales, exponents = search_scales(relative_rows(down), inputs.importance, self._grid.group_size, awq)
+            scales, exponents = search_awq_scales(relative_rows(down), inputs.importance, self._grid.group_size, awq)
             self._report.setdefault("awq_exponents", []).extend(exponents)
         else:
             scales = common
@@ -117,7 +117,7 @@ class ExpertSolver:
         assert isinstance(pooled, Tensor)
         inputs = Inputs.of(pooled, self._statistics.routed.ids.numel(), self._hidden_size, self._recipe)
         squares = relative_rows(self._down, most=max(8, 1024 // self._count)).flatten(0, 1)[None].to(self._device)
-        return search_scales(squares, inputs.importance, self._grid.group_size, awq)[0]
+        return search_awq_scales(squares, inputs.importance, self._grid.group_size, awq)[0]
 
     def _prepare_gate_up(self, piece: slice, neurons: Inputs, within: slice) -> Tensor:
         """gate and up, with their rows in the neurons' new order and up divided by their scales."""
@@ -143,7 +143,7 @@ class ExpertSolver:
         hessian.lerp_(prior, (borrowed / (tokens + borrowed))[:, None, None])
         return Inputs.of(hessian, tokens + borrowed, self._hidden_size, self._recipe)
 
-    def _round(self, name: str, weight: Tensor, inputs: Inputs, outputs: RowFeedback | None) -> PackedWeight:
+    def _round(self, name: str, weight: Tensor, inputs: Inputs, outputs: TwoSidedRounding | None) -> PackedWeight:
         packed, errors = round_weight(weight, inputs, outputs, self._grid, self._recipe)
         first = self._own.start + len(self._report["error"][name])
         self._report["error"][name] += [round(error, 4) for error in errors.tolist()]

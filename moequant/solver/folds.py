@@ -9,7 +9,7 @@ from moequant.models.families import Site
 from moequant.recipe import Awq
 
 
-def search_scales(
+def search_awq_scales(
     squares: Tensor, importance: Tensor | None, group_size: int, awq: Awq, ties: Tensor | None = None
 ) -> tuple[Tensor, list[tuple[float, float]]]:
     """Scales [E, K], and the exponents that each expert chose. The first candidate is no scaling."""
@@ -30,27 +30,27 @@ def fold(architecture: Architecture, index: int, weights: dict[str, Tensor], sit
     Returns the scales as they came out, for the routed experts to take up. They differ from those asked for where a
     norm's weight had to be rounded, and are 1 where a tensor would have overflowed.
     """
-    rows, scales = architecture.maker_rows(index, site), scales.cpu()
-    maker, bias = f"{site.maker}.weight", f"{site.maker}.bias"
-    readers = [f"{module}.weight" for module in site.readers + site.bystanders]
-    for name in readers:
+    rows, scales = architecture.prev_op_rows(index, site), scales.cpu()
+    prev_op, bias = f"{site.prev_op}.weight", f"{site.prev_op}.bias"
+    linears = [f"{module}.weight" for module in site.linears + site.unquantized]
+    for name in linears:
         fits = (weights[name].abs().amax(0).float() * scales * 1.01).to(weights[name].dtype).isfinite()
         scales = torch.where(fits, scales, 1)
-    divisors = torch.empty(len(weights[maker])).scatter_reduce_(0, rows, scales, "amin", include_self=False)
+    divisors = torch.empty(len(weights[prev_op])).scatter_reduce_(0, rows, scales, "amin", include_self=False)
 
-    if weights[maker].ndim == 1:
+    if weights[prev_op].ndim == 1:
         offset = architecture.family.norm_offset
-        gain = weights[maker].float() + offset
-        stored = (gain / divisors - offset).to(weights[maker].dtype)
+        gain = weights[prev_op].float() + offset
+        stored = (gain / divisors - offset).to(weights[prev_op].dtype)
         exact = gain / (stored.float() + offset)
         usable = (exact / divisors - 1).abs() < 0.01  # false for overflow, underflow and a gain of zero
-        weights[maker], divisors = torch.where(usable, stored, weights[maker]), torch.where(usable, exact, 1)
+        weights[prev_op], divisors = torch.where(usable, stored, weights[prev_op]), torch.where(usable, exact, 1)
     else:
-        weights[maker] = weights[maker].float() / divisors[:, None]  # it is quantized next, so it may stay wide
+        weights[prev_op] = weights[prev_op].float() / divisors[:, None]  # it is quantized next, so it may stay wide
     if bias in weights:
         weights[bias] = (weights[bias].float() / divisors).to(weights[bias].dtype)
-    for module in site.readers:
+    for module in site.linears:
         weights[f"{module}.weight"] = weights[f"{module}.weight"].float() * divisors[rows]
-    for name in readers[len(site.readers) :]:
+    for name in linears[len(site.linears) :]:
         weights[name] = (weights[name].float() * divisors[rows]).to(weights[name].dtype)
     return divisors[rows]

@@ -2,7 +2,7 @@
 
 import torch
 
-from moequant.algorithms.gram import Gram
+from moequant.algorithms.hessian import HessianAccumulator
 from moequant.calibration.stream import CalibrationStream
 from moequant.models.stored import StoredModel
 from moequant.planning.plan import Plan
@@ -21,11 +21,11 @@ def solve_head(
     assert plan.head
     inputs, hidden_size = Inputs(), model.architecture.hidden_size
     if stream:
-        gram = Gram(1, hidden_size, device, precise=True)
+        accumulator = HessianAccumulator(1, hidden_size, device, precise=True)
         for rows in stream.head_inputs():
-            gram.add(0, rows)
-        ranks.sum_(*gram.sums)
-        inputs = Inputs.of(gram.mean(), int(gram.sums[1]), hidden_size, plan.recipe)
+            accumulator.add(0, rows)
+        ranks.sum_(*accumulator.sums)
+        inputs = Inputs.of(accumulator.mean(), int(accumulator.sums[1]), hidden_size, plan.recipe)
     head = model.source_head()
     grid = Grid(plan.head.bits, plan.head.group_size, model.checkpoint.dtype)
     parts = [

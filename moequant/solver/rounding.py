@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moequant.algorithms.curvature import Factor, factor
-from moequant.algorithms.gptq import round_with_feedback
-from moequant.algorithms.grid import absmax_scales, expand, round_to_nearest, search_scales
-from moequant.algorithms.two_sided import RowFeedback
+from moequant.algorithms.gptq import gptq_round
+from moequant.algorithms.ldl import LdlFactor, factor
+from moequant.algorithms.scale_search import absmax_scales, expand, round_to_nearest, search_group_scales
+from moequant.algorithms.two_sided import TwoSidedRounding
 from moequant.recipe import Recipe
 from moequant.schemes.integer import Grid
 from moequant.schemes.packing import PackedWeight
@@ -16,9 +16,9 @@ from moequant.system.devices import download
 from moequant.system.ranks import Ranks
 
 # Past these, a search of 32 reaches gained 1%. At 8 bits clipping never pays.
-REACHES = {4: (0.96, 1.01, 1.06, 1.11, 1.17, 1.24), 8: (1.0, 0.99)}
+CLIP_RATIOS = {4: (0.96, 1.01, 1.06, 1.11, 1.17, 1.24), 8: (1.0, 0.99)}
 # Without data nothing tells which peaks matter, and clipping them costs more than the finer steps gain.
-_BLIND_REACHES = (0.94, 0.97, 1.0)
+_DATA_FREE_CLIP_RATIOS = (0.94, 0.97, 1.0)
 _MEASURED_ROWS = 64
 
 
@@ -27,7 +27,7 @@ class Inputs:
     """What is known of the inputs of E matrices. Without data, that is nothing."""
 
     hessian: Tensor | None = None  # [E, K, K], undamped, for the channels as the source has them
-    factor: Factor | None = None  # with GPTQ
+    factor: LdlFactor | None = None  # with GPTQ
     scales: Tensor | None = None  # [E or 1, K]: each channel is now divided by this
     channels: Tensor | None = None  # [E, K]: and before that they were put in this order
 
@@ -71,7 +71,7 @@ class Inputs:
 
 
 def round_weight(
-    weight: Tensor, inputs: Inputs, outputs: RowFeedback | None, grid: Grid, recipe: Recipe
+    weight: Tensor, inputs: Inputs, outputs: TwoSidedRounding | None, grid: Grid, recipe: Recipe
 ) -> tuple[PackedWeight, Tensor]:
     """weight [E, N, K] in fp32, packed, and the relative error [E] of an even sample of its outputs."""
     importance = inputs.importance
@@ -80,10 +80,10 @@ def round_weight(
         if recipe.scales == "absmax":
             scales = absmax_scales(rows, grid)
         else:
-            reaches = _BLIND_REACHES if importance is None and grid.bits == 4 else REACHES[grid.bits]
-            scales = search_scales(rows, importance, grid, reaches)
+            clip_ratios = _DATA_FREE_CLIP_RATIOS if importance is None and grid.bits == 4 else CLIP_RATIOS[grid.bits]
+            scales = search_group_scales(rows, importance, grid, clip_ratios)
         if inputs.factor:
-            return round_with_feedback(rows, scales, inputs.factor, grid), scales
+            return gptq_round(rows, scales, inputs.factor, grid), scales
         return round_to_nearest(rows, scales, grid), scales
 
     codes, scales = outputs.round(weight, round_rows) if outputs else round_rows(weight)

@@ -1,6 +1,6 @@
 """What rounding each part of a model would cost in KL divergence, for every scheme that it might get.
 
-A backward sweep gives the gradient g at each module's output, and a plainly rounded twin of the module its error e.
+A backward pass gives the gradient g at each module's output, and a plainly rounded twin of the module its error e.
 The divergence is then half the mean of (g · e)². That is scaled by the share that error compensation will leave, and
 by each scheme's error on a sample of the weights.
 """
@@ -10,17 +10,17 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from moequant.algorithms.curvature import factor
-from moequant.algorithms.gram import Gram
-from moequant.algorithms.grid import expand, round_to_nearest, search_scales, signed_peaks
+from moequant.algorithms.hessian import HessianAccumulator
+from moequant.algorithms.ldl import factor
+from moequant.algorithms.scale_search import expand, round_to_nearest, search_group_scales, signed_peaks
+from moequant.calibration.backprop import Backprop
 from moequant.calibration.gradients import output_widths, watch_gradients
-from moequant.calibration.sweep import Sweep
 from moequant.formats.targets import Scheme
 from moequant.models.streamed import Layer
 from moequant.planning.plan import EXPERTS, HEAD, Losses, part_name
 from moequant.recipe import Stages
 from moequant.schemes.integer import Grid
-from moequant.solver.rounding import REACHES
+from moequant.solver.rounding import CLIP_RATIOS
 
 PROBED_TOKENS = 4  # times the hidden size: only a few numbers are wanted of each matrix
 _SAMPLED_ELEMENTS = 1 << 17
@@ -29,13 +29,13 @@ _POSITIONS_AT_ONCE = 128
 _DAMPING = 0.3  # other text than the calibration's gains about as much as a Hessian damped like this predicts
 
 
-def measure_losses(sweep: Sweep, schemes: Mapping[str, Sequence[Scheme]], stages: Stages) -> Losses:
+def measure_losses(backprop: Backprop, schemes: Mapping[str, Sequence[Scheme]], stages: Stages) -> Losses:
     """`schemes` are those in question for each part. The first is the one that its twin is rounded to."""
-    architecture, tokens = sweep.model.architecture, sweep.ids[:, 1:].numel()
+    architecture, tokens = backprop.model.architecture, backprop.ids[:, 1:].numel()
     losses: Losses = {}
 
     def record(part: str, weights: Sequence[Tensor], total: Tensor, share: float) -> None:
-        sweep.ranks.sum_(total)
+        backprop.ranks.sum_(total)
         samples = [_sample(weight) for weight in weights]
         probed = sum(_error(rows, _rounded(rows, schemes[part][0])) for rows in samples) + 1e-30
         for scheme in schemes[part]:
@@ -50,20 +50,20 @@ def measure_losses(sweep: Sweep, schemes: Mapping[str, Sequence[Scheme]], stages
                 probes[part] = _Probe(layer, name, width, schemes[part][0])
         run()
         for part, probe in probes.items():
-            sweep.ranks.sum_(*probe.inputs.sums, *probe.outputs.sums)
+            backprop.ranks.sum_(*probe.inputs.sums, *probe.outputs.sums)
             by_inputs = _share_left(probe.inputs) if stages.gptq else 1.0
             by_outputs = _share_left(probe.outputs) if stages.gradients else 1.0
             # Of the experts, gate and up gain from the one side and down from the other.
             share = (by_inputs + by_outputs) / 2 if part.endswith(f".{EXPERTS}") else by_inputs * by_outputs
             record(part, list(probe.weights.values()), probe.total, share)
 
-    final = sweep.up()
+    final = backprop.forward()
     if HEAD in schemes:
-        head = sweep.model.stored.source_head().to(sweep.model.device, sweep.model.dtype)
-        total, inputs = _head_loss(sweep, final, head, schemes[HEAD][0])
+        head = backprop.model.stored.source_head().to(backprop.model.device, backprop.model.dtype)
+        total, inputs = _head_loss(backprop, final, head, schemes[HEAD][0])
         record(HEAD, [head], total, _share_left(inputs) if stages.gptq else 1.0)
         del head
-    sweep.down(final, visit)
+    backprop.backward(final, visit)
     return losses
 
 
@@ -74,7 +74,7 @@ class _Probe:
         module = layer.module.get_submodule(name)
         self.weights = {key: weight for key, weight in module.named_parameters() if weight.ndim > 1}
         self._rounded = {key: _rounded(weight, scheme) for key, weight in self.weights.items()}
-        self.inputs = Gram(1, next(iter(self.weights.values())).shape[-1], layer.device, precise=True)
+        self.inputs = HessianAccumulator(1, next(iter(self.weights.values())).shape[-1], layer.device, precise=True)
         self.outputs, self.total = watch_gradients(layer, name, width), torch.zeros(1, device=layer.device)
         module.register_forward_hook(self._compare)
 
@@ -92,17 +92,20 @@ class _Probe:
 
 
 @torch.no_grad()
-def _head_loss(sweep: Sweep, final: Tensor, head: Tensor, scheme: Scheme) -> tuple[Tensor, Gram]:
+def _head_loss(backprop: Backprop, final: Tensor, head: Tensor, scheme: Scheme) -> tuple[Tensor, HessianAccumulator]:
     """The sum over tokens of the variance of the logits' error, which is twice the divergence; and the inputs."""
     change = _rounded(head, scheme).sub_(head)
-    total, gram = torch.zeros(1, device=head.device), Gram(1, head.shape[1], head.device, precise=True)
+    total, accumulator = (
+        torch.zeros(1, device=head.device),
+        HessianAccumulator(1, head.shape[1], head.device, precise=True),
+    )
     for hidden in final[:, 1:].flatten(0, 1).split(_POSITIONS_AT_ONCE):
-        inputs = sweep.model.head_inputs(hidden)
-        gram.add(0, inputs)
+        inputs = backprop.model.head_inputs(hidden)
+        accumulator.add(0, inputs)
         probabilities, errors = (inputs @ head.T).softmax(-1, dtype=torch.float32), (inputs @ change.T).float()
         total += (probabilities * (errors - (probabilities * errors).sum(-1, keepdim=True)).square()).sum()
-    sweep.ranks.sum_(*gram.sums)
-    return total, gram
+    backprop.ranks.sum_(*accumulator.sums)
+    return total, accumulator
 
 
 def _rounded(weight: Tensor, scheme: Scheme) -> Tensor:
@@ -123,7 +126,7 @@ def _sample(weight: Tensor) -> Tensor:
 
 def _searched(rows: Tensor, scheme: Scheme) -> Tensor:
     grid = Grid(scheme.bits, scheme.group_size, torch.bfloat16)
-    scales = search_scales(rows[None], None, grid, REACHES[scheme.bits])
+    scales = search_group_scales(rows[None], None, grid, CLIP_RATIOS[scheme.bits])
     return expand(round_to_nearest(rows[None], scales, grid), scales)[0]
 
 
@@ -131,9 +134,9 @@ def _error(rows: Tensor, rounded: Tensor) -> float:
     return ((rounded - rows).square().sum() / rows.square().sum().clamp(min=1e-30)).item()
 
 
-def _share_left(gram: Gram) -> float:
+def _share_left(accumulator: HessianAccumulator) -> float:
     """Of an error in these channels, once the later ones have made up for the earlier."""
-    matrices = gram.mean()
+    matrices = accumulator.mean()
     energy = matrices.diagonal(dim1=1, dim2=2)
     pivots = factor(matrices, energy.argsort(dim=1, descending=True, stable=True), _DAMPING).pivots
     left = pivots.mean() - _DAMPING * energy.mean()  # the damping stands for no real input

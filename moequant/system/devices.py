@@ -35,19 +35,19 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
 
 
 def compute_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """The model's own dtype, unless this processor would have to emulate it, which is far slower than fp32."""
+    """The model's own dtype, unless this CPU would have to emulate it, which is far slower than fp32."""
     native = device.type != "cpu" or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
     return dtype if native else torch.float32
 
 
 def batch_tokens(device: torch.device) -> int:
-    """Tokens in one call of a layer: enough to fill a GPU, few enough to stay in a processor's cache."""
+    """Tokens in one call of a layer: enough to fill a GPU, few enough to stay in a CPU's cache."""
     return 1024 if device.type == "cpu" else 16384
 
 
 def limit_kernel_caches() -> None:
-    """Each expert gets another number of tokens in every call. On a processor torch keeps a kernel for each of the
-    last 1,024 shapes, which costs over a gigabyte and saves no time. It reads these at its first 16-bit product."""
+    """Each expert gets another number of tokens in every call. On a CPU torch keeps a kernel for each of the
+    last 1,024 shapes, which costs over a gigabyte and saves no time. It reads these at its first 16-bit matmul."""
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, "64")
 

@@ -12,7 +12,7 @@ from moequant.checkpoint.reader import Checkpoint, Weight
 from moequant.checkpoint.side_files import side_files
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
-from moequant.models.families import FEED_FORWARD_NORM, STREAM_WRITERS, VALUES
+from moequant.models.families import FEED_FORWARD_NORM, OUTPUT_PROJECTIONS, VALUES
 from moequant.models.pruned import cut
 from moequant.models.rotated import Rotated
 from moequant.models.stored import StoredModel
@@ -40,22 +40,24 @@ def check_side_files(output: Checkpoint, source: Checkpoint) -> None:
             raise MoequantError(f"{name} in {output.name} differs from its source's")
 
 
-def check_carried_tensors(candidate: StoredModel, written: StoredModel) -> None:
+def check_passthrough_tensors(candidate: StoredModel, written: StoredModel) -> None:
     """Both have a whole language model, or listing the rest would fail. The rest must be the same."""
-    carried = written.carried_tensors()
-    for name in sorted(set(candidate.carried_tensors()) - set(carried)):
+    passthrough = written.passthrough_tensors()
+    for name in sorted(set(candidate.passthrough_tensors()) - set(passthrough)):
         raise MoequantError(f"{candidate.checkpoint.name} holds {name}, which its source does not account for")
-    for name in carried:
+    for name in passthrough:
         if not _is_copy(candidate.checkpoint.read(name), written.checkpoint.read(name)):
             raise MoequantError(f"{name} in {candidate.checkpoint.name} differs from its source")
 
 
-def outer_faults(source: StoredModel, candidate: StoredModel, changes: Changes, device: torch.device) -> Iterator[str]:
+def non_layer_faults(
+    source: StoredModel, candidate: StoredModel, changes: Changes, device: torch.device
+) -> Iterator[str]:
     """Those of the embedding, the final norm and the head that are plain, and not as they should be."""
-    written, names = changes.apply(source, device), candidate.outer_names.keys()
+    written, names = changes.apply(source, device), candidate.non_layer_names.keys()
     for name in names:  # one at a time, as each can outweigh a layer
-        if isinstance(actual := candidate.outer(names - {name})[name], Tensor):
-            wanted = written.outer(names - {name})[name]
+        if isinstance(actual := candidate.non_layer(names - {name})[name], Tensor):
+            wanted = written.non_layer(names - {name})[name]
             if not (_is_close if changes.rotation else _is_copy)(actual, wanted):
                 yield name
 
@@ -107,38 +109,40 @@ class ExpectedLayer:
     def _refitted_or_rotated(self) -> Iterator[str]:
         """What changes in ways that only its outputs can vouch for."""
         modules = self.architecture.dense_shapes(self.index)
-        writers = [f"{module}.weight" for module in modules if "attn" in module and module.endswith(STREAM_WRITERS)]
+        projections = [
+            f"{module}.weight" for module in modules if "attn" in module and module.endswith(OUTPUT_PROJECTIONS)
+        ]
         if self.changes.is_refitted:
-            yield from (*writers, self.architecture.down)
+            yield from (*projections, self.architecture.down)
         if self.changes.may_rotate_values:
-            yield from (*writers, f"{VALUES}.weight", f"{VALUES}.bias")
+            yield from (*projections, f"{VALUES}.weight", f"{VALUES}.bias")
 
     def _repeat_folds(self, expected: dict[str, Tensor], weights: Mapping[str, Weight]) -> list[str]:
         """Fold into `expected` the scales that the output's makers show. Returns the biases whose scales none shows."""
         architecture, unknown = self.architecture, []
         for site in architecture.sites(self.index) if self.changes.may_fold else ():
-            readers = [f"{module}.weight" for module in site.readers + site.bystanders]
-            fed = [*readers, *[architecture.gate_up] * (site.maker == FEED_FORWARD_NORM)]
-            if not site.maker or not any(isinstance(weights.get(name), PackedWeight) for name in fed):
+            linears = [f"{module}.weight" for module in site.linears + site.unquantized]
+            fed = [*linears, *[architecture.gate_up] * (site.prev_op == FEED_FORWARD_NORM)]
+            if not site.prev_op or not any(isinstance(weights.get(name), PackedWeight) for name in fed):
                 continue
-            maker, bias = f"{site.maker}.weight", f"{site.maker}.bias"
-            if not isinstance(folded := weights[maker], Tensor):
+            prev_op, bias = f"{site.prev_op}.weight", f"{site.prev_op}.bias"
+            if not isinstance(folded := weights[prev_op], Tensor):
                 unknown.append(bias)
                 continue
-            if _is_copy(folded, expected[maker]):
+            if _is_copy(folded, expected[prev_op]):
                 continue
-            before, after = expected[maker].float(), folded.float().cpu()
+            before, after = expected[prev_op].float(), folded.float().cpu()
             if folded.ndim == 1:
                 offset = architecture.family.norm_offset
                 divisors = _positive((before + offset) / (after + offset))
-                expected[maker] = ((before + offset) / divisors - offset).to(folded.dtype)
+                expected[prev_op] = ((before + offset) / divisors - offset).to(folded.dtype)
             else:
                 divisors = _positive(before.norm(dim=1) / after.norm(dim=1))
-                expected[maker] = before / divisors[:, None]
+                expected[prev_op] = before / divisors[:, None]
             if bias in expected:
                 expected[bias] = expected[bias].float() / divisors
-            for name in (name for name in readers if isinstance(weights[name], Tensor)):
-                expected[name] = expected[name].float() * divisors[architecture.maker_rows(self.index, site)]
+            for name in (name for name in linears if isinstance(weights[name], Tensor)):
+                expected[name] = expected[name].float() * divisors[architecture.prev_op_rows(self.index, site)]
         return unknown
 
 

@@ -21,7 +21,7 @@ _DECODED_MOE_LAYERS = 4  # families repeat their kinds of attention within so ma
 
 @dataclass(frozen=True)
 class Transcript:
-    """What the output's weights, expanded and run by transformers' code, made of one short row."""
+    """What the output's weights, dequantized and run by transformers' code, made of one short row."""
 
     ids: Tensor  # [1, length]
     embedded: Tensor  # [1, length, H]

@@ -16,7 +16,7 @@ from moequant.models.streamed import StreamedModel
 from moequant.schemes.packing import PackedWeight
 from moequant.system.progress import Progress
 from moequant.verification.changes import Changes
-from moequant.verification.copy_check import Expectations, checksum, outer_faults
+from moequant.verification.copy_check import Expectations, checksum, non_layer_faults
 from moequant.verification.layer_check import UNQUANTIZED_ERROR, Answers, ChangeOfBasis, faults, relative_error
 from moequant.verification.load_check import Transcript, check_loading
 
@@ -58,7 +58,7 @@ def run_probe(
             )
 
     head_error = UNQUANTIZED_ERROR
-    for name, weight in candidate.outer().items():
+    for name, weight in candidate.non_layer().items():
         require(is_finite(weight), f"{name} is not finite")
         head_error = _PACKED_HEAD_ERROR if isinstance(weight, PackedWeight) else head_error
     windows = _probe_text(source, trust_remote_code)
@@ -91,8 +91,8 @@ def run_probe(
         for name, weight in weights.items():
             require(is_finite(weight), f"{name} of layer {index} is not finite")
         stacks = [weights.get(name) for name in (candidate.architecture.gate_up, candidate.architecture.down)]
-        is_expanded = candidate.checkpoint.is_quantized and any(isinstance(each, Tensor) for each in stacks)
-        require(not is_expanded, f"the experts of layer {index} are not all packed alike")
+        is_dequantized = candidate.checkpoint.is_quantized and any(isinstance(each, Tensor) for each in stacks)
+        require(not is_dequantized, f"the experts of layer {index} are not all packed alike")
         is_quantized = any(isinstance(weight, PackedWeight) and "attn" in name for name, weight in weights.items())
         layer = actual.model.layer(index, weights)
         answers = Answers.of(layer, candidate.architecture, row)
@@ -115,10 +115,10 @@ def run_probe(
     limit = _KL + _KL_OF_PRUNING * changes.dropped / source.architecture.num_experts
     require(fidelity.kl < limit, f"it does not answer like its source (KL {fidelity.kl:.2f})")
     for model in models:
-        model.release_outer()
+        model.release_non_layer()
 
-    checksums.append(checksum(source.outer()))
-    require_same_source("what lies outside the layers", outer_faults(source, candidate, changes, device))
+    checksums.append(checksum(source.non_layer()))
+    require_same_source("what lies outside the layers", non_layer_faults(source, candidate, changes, device))
     check_loading(candidate, Transcript(windows.ids[_LOCAL], embedded, inputs, updates, logits), device)
     return fidelity, checksums
 

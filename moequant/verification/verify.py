@@ -14,7 +14,7 @@ from moequant.system.devices import choose_device
 from moequant.system.progress import SILENT, Progress
 from moequant.verification.changes import Changes
 from moequant.verification.config_check import check_config, check_quantization_config
-from moequant.verification.copy_check import check_carried_tensors, check_side_files
+from moequant.verification.copy_check import check_passthrough_tensors, check_side_files
 from moequant.verification.probe import run_probe
 
 _TOKENIZER_SAMPLE = "Tides rise twice a day: 12.4 h apart.\n\n    def f(x): return x['a']  # 潮汐, Größe"
@@ -62,7 +62,7 @@ def verify_checkpoint(
         raise MoequantError(f"{output.name} has a head of its own, and no {MANIFEST} to say how it was rotated")
     written = changes.apply(original, device)
     check_config(candidate, written)
-    check_carried_tensors(candidate, written)
+    check_passthrough_tensors(candidate, written)
     packed = _count_packed_experts(candidate) if output.is_quantized else 0
     _check_hashes(output, manifest.get("sha256", {}))
     check_quantization_config(candidate, manifest)

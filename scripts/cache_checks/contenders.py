@@ -23,7 +23,7 @@ def cached(checkpoint, size):
 
 
 def accelerate_source(source, cap, folder):
-    """What transformers offers. It would expand a 4-bit checkpoint to the same 16 bits."""
+    """What transformers offers. It would dequantize a 4-bit checkpoint to the same 16 bits."""
     checkpoint = Checkpoint(source)
     model = AutoModelForCausalLM.from_pretrained(
         checkpoint.folder, dtype=checkpoint.dtype, device_map="auto", max_memory={"cpu": cap}, offload_folder=folder

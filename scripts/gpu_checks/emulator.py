@@ -23,9 +23,9 @@ from moequant.kernels.gpu import launching, tiles
 from moequant.system import first_use
 
 GPUS = {
-    "A100": tiles.Gpu(capability=80, processors=108, shared_bytes=163 * 1024),
-    "RTX 4090": tiles.Gpu(capability=89, processors=128, shared_bytes=99 * 1024),
-    "H100": tiles.Gpu(capability=90, processors=132, shared_bytes=227 * 1024),
+    "A100": tiles.Gpu(capability=80, multiprocessors=108, shared_bytes=163 * 1024),
+    "RTX 4090": tiles.Gpu(capability=89, multiprocessors=128, shared_bytes=99 * 1024),
+    "H100": tiles.Gpu(capability=90, multiprocessors=132, shared_bytes=227 * 1024),
 }
 
 

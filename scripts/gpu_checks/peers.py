@@ -107,7 +107,7 @@ class Marlin(BlockAligned):
 
     def prepare(self, weight):
         self.gemm = vllm_files.operators(self.vllm).moe_wna16_marlin_gemm
-        self.locks = weight.words.new_zeros(4096)  # at least four for each processor
+        self.locks = weight.words.new_zeros(4096)  # at least four for each CPU
         codes = vllm_files.functions(
             self.vllm, self.FOLDER + "marlin_utils_test.py", "marlin_permute_weights", "get_weight_perm"
         )

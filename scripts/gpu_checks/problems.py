@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from moequant.algorithms.curvature import factor
-from moequant.algorithms.grid import absmax_scales
+from moequant.algorithms.ldl import factor
+from moequant.algorithms.scale_search import absmax_scales
 from moequant.schemes.packing import PackedWeight
 
 

@@ -6,12 +6,12 @@ from unittest.mock import patch
 
 import torch
 
-from moequant.algorithms.gptq import round_with_feedback
-from moequant.algorithms.gram import Gram
-from moequant.algorithms.grid import search_scales
+from moequant.algorithms.gptq import gptq_round
+from moequant.algorithms.hessian import HessianAccumulator
+from moequant.algorithms.scale_search import search_group_scales
 from moequant.recipe import DEFAULT_RECIPE, load_recipe
 from moequant.schemes.integer import Grid
-from moequant.solver.rounding import REACHES, Inputs, round_weight
+from moequant.solver.rounding import CLIP_RATIOS, Inputs, round_weight
 from moequant.system import first_use
 from moequant.system.devices import HOST, solver_elements
 from scripts.gpu_checks.problems import random_rounding, same_rows
@@ -36,8 +36,8 @@ def time_kernels(experts, rows, columns, device):
     torch.manual_seed(0)
     weight, scales, inputs = random_rounding(*shape, _GRID, device)
     calls = {
-        "rounding": functools.partial(round_with_feedback, weight, scales, inputs, _GRID),
-        "scale search": functools.partial(search_scales, weight, inputs.importance, _GRID, REACHES[4]),
+        "rounding": functools.partial(gptq_round, weight, scales, inputs, _GRID),
+        "scale search": functools.partial(search_group_scales, weight, inputs.importance, _GRID, CLIP_RATIOS[4]),
     }
     return {kernel: {"shape": shape} | _beside_torch(call, device) for kernel, call in calls.items()}
 
@@ -53,9 +53,9 @@ def compare_loss(rows, columns, device):
     inputs = (inputs * torch.empty(columns).log_normal_(0, 0.7, generator=generator)).bfloat16()
 
     def loss(activations):
-        gram, recipe = Gram(1, columns, activations.device), load_recipe(DEFAULT_RECIPE)
-        gram.add(0, activations)
-        known = Inputs.of(gram.mean(), 8 * tokens, columns, recipe)
+        accumulator, recipe = HessianAccumulator(1, columns, activations.device), load_recipe(DEFAULT_RECIPE)
+        accumulator.add(0, activations)
+        known = Inputs.of(accumulator.mean(), 8 * tokens, columns, recipe)
         packed, _ = round_weight(weight.to(activations.device), known, None, _GRID, recipe)
         error = packed.dequantize(torch.float64).to(device) - weight.to(device)
         return (inputs.to(device, torch.float64) @ error[0].T).square().mean().item()

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from moequant.algorithms.curvature import factor
-from moequant.algorithms.gptq import round_with_feedback
-from moequant.algorithms.grid import absmax_scales, expand, round_to_nearest, search_scales
-from moequant.algorithms.two_sided import RowFeedback
+from moequant.algorithms.gptq import gptq_round
+from moequant.algorithms.ldl import factor
+from moequant.algorithms.scale_search import absmax_scales, expand, round_to_nearest, search_group_scales
+from moequant.algorithms.two_sided import TwoSidedRounding
 from moequant.schemes.integer import Grid
 
 GRID = Grid(4, 32, torch.bfloat16)
@@ -44,8 +44,8 @@ def surgeon(weight, steps, hessian, order, grid):
 def test_gptq_equals_the_column_at_a_time_reference(bits, group_size, columns):
     torch.manual_seed(columns)
     grid, weight, hessian = Grid(bits, group_size, torch.bfloat16), torch.randn(3, 21, columns), covariance(3, columns)
-    order, scales = by_energy(hessian), search_scales(weight, None, grid, (1.0, 1.1))
-    codes = round_with_feedback(weight, scales, factor(hessian, order), grid)
+    order, scales = by_energy(hessian), search_group_scales(weight, None, grid, (1.0, 1.1))
+    codes = gptq_round(weight, scales, factor(hessian, order), grid)
     steps = scales.repeat_interleave(group_size, -1)
     expected = torch.stack([surgeon(*each, grid) for each in zip(weight, steps, hessian, order, strict=True)])
     # A tie broken the other way in fp32 changes the rest of its row.
@@ -81,11 +81,13 @@ def test_a_singular_hessian_gets_extra_damping_and_its_neighbour_does_not():
 
 def test_the_scale_search_finds_the_best_of_its_candidates():
     torch.manual_seed(0)
-    weight, importance, reaches = torch.randn(2, 5, 64), torch.rand(2, 64), (0.95, 1.0, 1.1, 1.3)
-    scales = search_scales(weight, importance, GRID, reaches)
+    weight, importance, clip_ratios = torch.randn(2, 5, 64), torch.rand(2, 64), (0.95, 1.0, 1.1, 1.3)
+    scales = search_group_scales(weight, importance, GRID, clip_ratios)
     for expert, row, group in torch.cartesian_prod(torch.arange(2), torch.arange(5), torch.arange(2)).tolist():
         values, costs = (each[32 * group : 32 * group + 32] for each in (weight[expert, row], importance[expert]))
-        candidates = [(values[values.abs().argmax()] / (-8 * reach)).bfloat16().float() for reach in reaches]
+        candidates = [
+            (values[values.abs().argmax()] / (-8 * clip_ratio)).bfloat16().float() for clip_ratio in clip_ratios
+        ]
         errors = [(costs * (values - (values / s).round().clamp(-8, 7) * s) ** 2).sum() for s in candidates]
         assert scales[expert, row, group] == candidates[torch.stack(errors).argmin()]
 
@@ -95,7 +97,7 @@ def test_signed_scales_beat_the_textbook_rule():
     weight = torch.randn(1, 64, 128)
     searched, textbook = (
         (expand(round_to_nearest(weight, scales, GRID), scales) - weight).square().sum()
-        for scales in (search_scales(weight, None, GRID, (1.0, 1.1)), absmax_scales(weight, GRID))
+        for scales in (search_group_scales(weight, None, GRID, (1.0, 1.1)), absmax_scales(weight, GRID))
     )
     assert searched < 0.85 * textbook
 
@@ -104,7 +106,7 @@ def test_signed_scales_beat_the_textbook_rule():
 def test_scales_are_storable_whatever_the_weights(dtype):
     grid = Grid(4, 32, dtype)
     weight = torch.ones(1, 4, 32) * torch.tensor([0, 1e-12, -1e6, 1.0])[:, None]
-    scales = search_scales(weight, None, grid, (1.0, 1.1))
+    scales = search_group_scales(weight, None, grid, (1.0, 1.1))
     assert torch.equal(scales.to(dtype).float(), scales)
     restored = expand(round_to_nearest(weight, scales, grid), scales)
     assert restored.isfinite().all()
@@ -114,18 +116,18 @@ def test_scales_are_storable_whatever_the_weights(dtype):
 @pytest.mark.parametrize("blocks", [1, 2])
 def test_two_sided_rounding_lowers_the_two_sided_loss(blocks):
     torch.manual_seed(blocks)
-    weight, hessian, curvature = torch.randn(2, 40 * blocks, 64), covariance(2, 64), covariance(blocks, 40)
+    weight, hessian, fisher = torch.randn(2, 40 * blocks, 64), covariance(2, 64), covariance(blocks, 40)
     inputs = factor(hessian, by_energy(hessian))
 
     def round_rows(rows):
-        scales = search_scales(rows, inputs.importance, GRID, (1.0, 1.1))
-        return round_with_feedback(rows, scales, inputs, GRID), scales
+        scales = search_group_scales(rows, inputs.importance, GRID, (1.0, 1.1))
+        return gptq_round(rows, scales, inputs, GRID), scales
 
     def two_sided_loss(rounded):
         error = expand(*rounded) - weight
-        return (torch.block_diag(*curvature) @ error @ hessian * error).sum()
+        return (torch.block_diag(*fisher) @ error @ hessian * error).sum()
 
-    both = RowFeedback(curvature, 0.01).round(weight, round_rows)
+    both = TwoSidedRounding(fisher, 0.01).round(weight, round_rows)
     assert two_sided_loss(both) < 0.7 * two_sided_loss(round_rows(weight))
-    unrelated = RowFeedback(torch.eye(40).repeat(blocks, 1, 1), 0.01).round(weight, round_rows)
+    unrelated = TwoSidedRounding(torch.eye(40).repeat(blocks, 1, 1), 0.01).round(weight, round_rows)
     assert (unrelated[0] == round_rows(weight)[0]).float().mean() > 0.99

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from moequant.algorithms.awq import relative_rows, search_channel_scales
-from moequant.algorithms.gram import Gram
-from moequant.algorithms.grid import expand, round_to_nearest, search_scales
+from moequant.algorithms.hessian import HessianAccumulator
 from moequant.algorithms.rotation import Rotation
+from moequant.algorithms.scale_search import expand, round_to_nearest, search_group_scales
 from moequant.schemes.integer import Grid
 
 EXPONENTS = [(0, 0), (0.25, 0), (0.5, 0), (1, 0)]
@@ -14,15 +14,15 @@ EXPONENTS = [(0, 0), (0.25, 0), (0.5, 0), (1, 0)]
     ("dtype", "precise", "tolerance"),
     [(torch.float32, False, 1e-6), (torch.bfloat16, True, 2e-5), (torch.bfloat16, False, 4e-3)],
 )
-def test_gram_is_the_weighted_mean_of_outer_products(dtype, precise, tolerance):
+def test_gram_is_the_weighted_mean_of_outer_matmuls(dtype, precise, tolerance):
     torch.manual_seed(0)
     rows, weights = torch.randn(300, 600).to(dtype), 4.0 ** torch.randint(-1, 2, (300,))  # exact square roots
-    gram = Gram(2, 600, torch.device("cpu"), precise)
-    gram.add(1, rows[:100], weights[:100])
-    gram.add(1, rows[100:], weights[100:])
+    accumulator = HessianAccumulator(2, 600, torch.device("cpu"), precise)
+    accumulator.add(1, rows[:100], weights[:100])
+    accumulator.add(1, rows[100:], weights[100:])
     expected = (rows.double().T * weights) @ rows.double() / weights.sum()
-    assert (gram.mean()[1] - expected).norm() < tolerance * expected.norm()
-    assert not gram.mean()[0].any()
+    assert (accumulator.mean()[1] - expected).norm() < tolerance * expected.norm()
+    assert not accumulator.mean()[0].any()
 
 
 def test_awq_scales_each_expert_on_its_own_and_leaves_an_even_one_alone():
@@ -36,7 +36,7 @@ def test_awq_scales_each_expert_on_its_own_and_leaves_an_even_one_alone():
 
     def real_loss(scales):
         scaled, grid = weight * scales[:, None], Grid(4, 64, torch.float32)
-        steps = search_scales(scaled, None, grid, (1.0,))
+        steps = search_group_scales(scaled, None, grid, (1.0,))
         error = expand(round_to_nearest(scaled, steps, grid), steps) / scales[:, None] - weight
         return (error.square() * energy[:, None]).sum((1, 2))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import moequant.calibration
+import moequant.data
 from moequant.checkpoint.reader import Checkpoint
 from moequant.data.documents import read_documents
 from moequant.data.windows import WindowReader
@@ -88,11 +88,11 @@ def test_padding_is_dropped_and_reasoning_is_kept(reader, tmp_path):
 
 
 def test_every_window_opens_with_one_start_token(source, tmp_path):
-    from tokenizers import Tokenizer, processors
+    from tokenizers import Tokenizer, multiprocessors
 
     file = str(shutil.copytree(source(), tmp_path / "model") / "tokenizer.json")
     tokenizer = Tokenizer.from_file(file)
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.post_processor = multiprocessors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer.save(file)
     ids = reader_for(tmp_path / "model").read(write(tmp_path, "a.txt", "tides " * 40), 4, 16).ids
     assert (ids[:, 0] == 0).all()
@@ -160,7 +160,7 @@ def test_bad_data_is_named(reader, tmp_path, name, content, message):
 
 
 def test_the_bundled_corpus_is_broad_and_apart_from_the_held_out_text():
-    folder = Path(moequant.calibration.__file__).parent
+    folder = Path(moequant.data.__file__).parent
     corpus, held_out = ((folder / name).read_bytes().splitlines() for name in ("corpus.jsonl", "held_out.jsonl"))
     kinds = Counter(json.loads(line)["kind"] for line in corpus[:80])
     assert {"chat", "prose", "code", "maths", "reasoning", "Chinese"} <= kinds.keys()

@@ -8,7 +8,7 @@ import sys
 import torch
 from auto_gptq.quantization import GPTQ
 
-torch.cuda.synchronize = lambda: None  # it calls this even on a processor
+torch.cuda.synchronize = lambda: None  # it calls this even on a CPU
 
 
 @torch.no_grad()

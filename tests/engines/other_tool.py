@@ -2,7 +2,7 @@
 
     python -I other_tool.py SOURCE RESULTS
 
-RESULTS/KIND gets a checkpoint for each kind that this release of the package can write, and in `expanded.pt` the
+RESULTS/KIND gets a checkpoint for each kind that this release of the package can write, and in `dequantized.pt` the
 matrices that the package reads back from it.
 """
 
@@ -79,15 +79,15 @@ def with_scales(weight, settings):
 
 def write(source, folder, schemes):
     shutil.copytree(source, folder)
-    tensors, expanded = load_file(source / "model.safetensors"), {}
+    tensors, dequantized = load_file(source / "model.safetensors"), {}
     for module in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
         own = next(each for each in schemes if each.targets == ["Linear"] or re.match(each.targets[0][3:], module))
         compressor = BaseCompressor.get_value_from_registry(own.format)
         parts = compressor.compress(with_scales(tensors.pop(f"{module}.weight"), own.weights), own)
         tensors |= {f"{module}.{suffix}": part.contiguous() for suffix, part in parts.items()}
-        expanded[f"{module}.weight"] = compressor.decompress(parts, own)["weight"]
+        dequantized[f"{module}.weight"] = compressor.decompress(parts, own)["weight"]
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    torch.save(expanded, folder / "expanded.pt")
+    torch.save(dequantized, folder / "expanded.pt")
     formats = {each.format for each in schemes}
     quantization = QuantizationConfig(
         config_groups={f"group_{number}": each for number, each in enumerate(schemes)},

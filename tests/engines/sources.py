@@ -7,7 +7,7 @@ from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 from tests.real_configs import REAL_CONFIGS, make_cut_down
 from tests.tiny import FAMILIES, add_draft_layer, edit_config, edit_tensors, make_tiny
 
-# As in the real models. On a processor vLLM takes no other sizes, and strays from transformers without YaRN.
+# As in the real models. On a CPU vLLM takes no other sizes, and strays from transformers without YaRN.
 _LATENT_ATTENTION = {
     "kv_lora_rank": 512,
     "qk_rope_head_dim": 64,
@@ -90,8 +90,8 @@ def glm4_moe_mtp(folder, **changes):
     return folder
 
 
-_MAKERS = {make.__name__: make for make in (qwen3_5_moe, llama4, kimi_k2, glm4_moe_mtp)}
-SOURCES = tuple(dict.fromkeys((*FAMILIES, *_MAKERS)))
+_PREV_OPS = {make.__name__: make for make in (qwen3_5_moe, llama4, kimi_k2, glm4_moe_mtp)}
+SOURCES = tuple(dict.fromkeys((*FAMILIES, *_PREV_OPS)))
 
 
 def family_of(source):
@@ -103,8 +103,8 @@ def make_source(folder, source):
     changes = _LATENT_ATTENTION if source.startswith(("deepseek_v", "kimi")) else {}
     if source in REAL_CONFIGS:
         make_cut_down(folder, source)
-    elif source in _MAKERS:
-        _MAKERS[source](folder, **changes)
+    elif source in _PREV_OPS:
+        _PREV_OPS[source](folder, **changes)
     else:
         make_tiny(folder, source, **changes)
     if family_of(source) == "phimoe":  # vLLM loads the head's bias and never adds it, quantized or not

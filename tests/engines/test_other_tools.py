@@ -54,13 +54,13 @@ def written(request, model, tmp_path_factory):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_eval_scores_the_weights_that_the_package_reads(written, model, tmp_path, kind):
-    expanded, checkpoint = torch.load(written(kind) / "expanded.pt"), Checkpoint(written(kind))
-    for name, expected in expanded.items():
+    dequantized, checkpoint = torch.load(written(kind) / "expanded.pt"), Checkpoint(written(kind))
+    for name, expected in dequantized.items():
         weight = checkpoint.read(name, expected.shape[1])
         assert torch.equal(weight.dequantize() if isinstance(weight, PackedWeight) else weight, expected), name
 
     plain = shutil.copytree(model, tmp_path / "plain")
-    edit_tensors(plain, lambda tensors: tensors.update(expanded))
+    edit_tensors(plain, lambda tensors: tensors.update(dequantized))
     result = moequant.evaluate(model, [written(kind), plain], **SHORT)
     actual, expected = (each["fidelity"]["held-out"] for each in result["candidates"])
     assert actual == expected and actual["kl"] > 0

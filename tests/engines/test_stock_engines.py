@@ -72,7 +72,7 @@ CALIBRATED = (
 )
 EVERY_FAMILY = [Case(family, dense_bits) for family in SOURCES for dense_bits in (16, 4)]
 IN_TRANSFORMERS = [*CALIBRATED, Case("deepseek_v3", 8), *(case for case in EVERY_FAMILY if case.dense_bits == 4)]
-# vLLM has no 8-bit kernel for a processor.
+# vLLM has no 8-bit kernel for a CPU.
 IN_TRANSFORMERS += [Case("qwen2_moe", None, spare_bytes=90_000), Case("qwen3_moe", 4, expert_bits=8)]
 IN_VLLM = [*CALIBRATED, Case("deepseek_v3", 4), Case("deepseek_v3", 4, format="awq"), Case("qwen3_moe", format="gptq")]
 IN_VLLM += [Case("mixtral", spare_bytes=4_000, mixed_experts=True)]  # transformers refuses it; vLLM must not

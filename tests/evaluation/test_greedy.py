@@ -32,7 +32,7 @@ def test_answers_equal_those_of_one_prompt_at_a_time(source, family, monkeypatch
 
 
 def test_packed_weights_answer_as_their_generate_does(quantized, tmp_path):
-    # In fp32: in bf16 a near tie falls one way in a batch and another alone, and differently on each processor.
+    # In fp32: in bf16 a near tie falls one way in a batch and another alone, and differently on each CPU.
     model = moequant.load(retyped(quantized("qwen3_moe"), tmp_path / "fp32", "float32"), "cpu")
     answers = answer_greedily(model, PROMPTS, 2, lambda *_: False)
     assert answers == [alone(model, prompt, 2) for prompt in PROMPTS]

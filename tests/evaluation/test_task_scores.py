@@ -227,8 +227,8 @@ def test_a_task_that_cannot_be_asked_is_named(task_data, choice, cause):
 def test_lm_eval_knows_the_model_by_name(source, quantized, task_data):
     requests = tasks.prepare_task(TaskChoice("a", "mmlu_anatomy", 1, 2), task_data).requests
     packed = get_model("moequant").create_from_arg_string(f"pretrained={quantized()}", {"device": "cpu"})
-    expanded = StreamedModel(StoredModel(Checkpoint(quantized())), torch.device("cpu")).whole()
-    expected = HFLM(expanded, tokenizer=str(source()), softmax_dtype="float32").loglikelihood(requests)
+    dequantized = StreamedModel(StoredModel(Checkpoint(quantized())), torch.device("cpu")).whole()
+    expected = HFLM(dequantized, tokenizer=str(source()), softmax_dtype="float32").loglikelihood(requests)
     assert [score for score, _ in packed.loglikelihood(requests)] == pytest.approx([s for s, _ in expected], abs=0.15)
     with pytest.raises(MoequantError, match="takes no peft"):
         get_model("moequant").create_from_arg_string(f"pretrained={quantized()},peft=adapter")

@@ -90,7 +90,7 @@ def vllm_under_its_own_name(folder):
 
 @needs_vllm
 def test_vllm_scores_like_transformers(source, quantized, tmp_path):
-    # Pruned and not packed, since vLLM has int4 kernels for few processors. tests/engines runs packed outputs.
+    # Pruned and not packed, since vLLM has int4 kernels for few CPUs. tests/engines runs packed outputs.
     models = source("granitemoe"), quantized("granitemoe", expert_bits=16, prune=0.25)
     rows, prose = write_task_data(tmp_path), tmp_path / "p.yaml"
     prose.write_text(json.dumps(PERPLEXITY_TASK))

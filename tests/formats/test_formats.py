@@ -29,8 +29,8 @@ def test_a_matrix_is_laid_out_as_the_format_says_and_read_back(format, rows, col
     weight = PackedWeight.from_codes(torch.randint(-8, 8, (rows, columns)), scales, 4)
     parts = FORMATS[format].encode(weight)
     assert set(parts) == set(FORMATS[format].suffixes)
-    expanded = unpack_auto(parts["qweight"], parts["qzeros"], parts["scales"], parts.get("g_idx"))
-    assert torch.equal(expanded, weight.dequantize(torch.float32))
+    dequantized = unpack_auto(parts["qweight"], parts["qzeros"], parts["scales"], parts.get("g_idx"))
+    assert torch.equal(dequantized, weight.dequantize(torch.float32))
     again = FORMATS[format].decode({name: part.contiguous() for name, part in parts.items()}.get, columns)
     assert torch.equal(again.words, weight.words) and torch.equal(again.scales, weight.scales)
 

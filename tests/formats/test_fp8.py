@@ -149,7 +149,7 @@ def test_a_whole_model_with_byte_scales_has_the_weights_that_transformers_loads(
     expected = AutoModelForCausalLM.from_pretrained(model, quantization_config=decoding).model.layers[1].state_dict()
     stored = StoredModel(Checkpoint(model))
     torch.testing.assert_close(stored.layer(1), dict(expected), atol=0, rtol=0)
-    assert not stored.carried_tensors()
+    assert not stored.passthrough_tensors()
 
 
 def test_scales_for_activations_and_the_kv_cache_are_not_carried(source, tmp_path):

@@ -1,4 +1,4 @@
-"""The processor's kernels against the reference."""
+"""The CPU's kernels against the reference."""
 
 import os
 import subprocess
@@ -14,7 +14,7 @@ from moequant.kernels.dispatch import prepare_linear
 from moequant.kernels.reference import ReferenceExperts, ReferenceLinear
 from scripts.gpu_checks.problems import Shape, random_inputs, random_layer, random_weight, worst_error
 
-# A few roundings to bf16, which is what the int4 product takes and returns.
+# A few roundings to bf16, which is what the int4 matmul takes and returns.
 TOLERANCES = {torch.bfloat16: 0.012, torch.float16: 0.012, torch.float32: 1e-5}
 FORMATS = [
     {"bits": bits, "group_size": group_size, "dtype": dtype}
@@ -94,7 +94,7 @@ def test_one_scale_a_row(columns):
     check_linear(random_weight(64, columns, group_size=columns))
 
 
-def test_groups_that_the_product_lacks_fall_back_aloud():
+def test_groups_that_the_matmul_lacks_fall_back_aloud():
     with pytest.warns(UserWarning, match="multiple of 32"):
         assert prepare_linear(random_weight(64, 48, group_size=16)).kernel == "reference"
 
@@ -114,7 +114,7 @@ def test_expansion_is_exact(monkeypatch, bits, dtype, by_convolution):
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
 def test_torch_still_has_the_private_operators_that_make_the_cpu_fast():
     """Without them the results stay right, so nothing else would notice."""
-    assert cpu_layout.product_width() in (16, 32)
+    assert cpu_layout.matmul_width() in (16, 32)
     assert cpu_layout._convolution_works()
 
 
@@ -126,7 +126,7 @@ def test_a_cast_leaves_the_scales_alone():
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512 to step down from")
 @pytest.mark.parametrize(("capability", "width"), [("avx2", 16), ("default", None)])
 def test_older_instruction_sets(capability, width):
-    assert cpu_layout.product_width() == 32
+    assert cpu_layout.matmul_width() == 32
     program = f"""
 import torch
 from tests.kernels import test_cpu as tests

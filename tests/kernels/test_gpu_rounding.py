@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 from moequant.algorithms import gptq
 from moequant.algorithms import grid as grids
-from moequant.algorithms.grid import round_to_nearest, search_scales
+from moequant.algorithms.scale_search import round_to_nearest, search_group_scales
 from moequant.kernels.gpu import rounding as gpu_rounding
 from moequant.schemes.integer import Grid
 from moequant.system import first_use
@@ -39,7 +39,7 @@ def both_ways(gpu, monkeypatch):
 def test_rounding_with_feedback_gives_torchs_codes(gpu, both_ways, bits, group_size, shape):
     grid = Grid(bits, group_size, torch.bfloat16)
     weight, scales, inputs = random_rounding(*shape, grid, gpu)
-    actual, expected = both_ways(gptq.round_with_feedback, weight, scales, inputs, grid)
+    actual, expected = both_ways(gptq.gptq_round, weight, scales, inputs, grid)
     assert same_rows(actual, expected) > 0.9
     assert same_rows(round_to_nearest(weight, scales, grid), expected) == 0  # so the feedback matters
 
@@ -60,7 +60,7 @@ def test_the_scale_search_gives_torchs_scales(gpu, both_ways, bits, group_size, 
     weight = torch.randn(3, 3 * group_size, 27, device=gpu).mT
     weight[0, 0] = 0
     importance = torch.rand(3, 3 * group_size, device=gpu) ** 4 if weighted else None
-    actual, expected = both_ways(search_scales, weight, importance, grid, (0.96, 1.0, 1.02, 1.11, 1.24))
+    actual, expected = both_ways(search_group_scales, weight, importance, grid, (0.96, 1.0, 1.02, 1.11, 1.24))
     assert torch.equal(actual, expected)
 
 
@@ -68,7 +68,7 @@ def solve(device):
     grid = Grid(4, 32, torch.bfloat16)
     torch.manual_seed(0)
     weight, _, inputs = random_rounding(1, 3, 32, grid, device)
-    return gptq.round_with_feedback(weight, search_scales(weight, inputs.importance, grid, (1.0, 1.1)), inputs, grid)
+    return gptq.gptq_round(weight, search_group_scales(weight, inputs.importance, grid, (1.0, 1.1)), inputs, grid)
 
 
 def test_sound_kernels_pass_their_first_use(gpu, monkeypatch):

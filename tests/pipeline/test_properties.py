@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from moequant.algorithms.curvature import factor
-from moequant.algorithms.gptq import round_with_feedback
-from moequant.algorithms.grid import search_scales
+from moequant.algorithms.gptq import gptq_round
+from moequant.algorithms.ldl import factor
+from moequant.algorithms.scale_search import search_group_scales
 from moequant.formats.compressed_tensors import FORMATS
 from moequant.schemes.integer import Grid
 from moequant.schemes.packing import PackedWeight
@@ -48,15 +48,15 @@ def test_the_solver_rounds_as_one_column_at_a_time_does(draw):
     experts, columns = draw.randint(1, 3), grid.group_size * draw.randint(1, 3)
     weight, hessian = torch.randn(experts, draw.randint(20, 40), columns), covariance(experts, columns)
     order = torch.stack([torch.randperm(columns) for _ in range(experts)])
-    scales = search_scales(weight, None, grid, (1.0, 1.1))
-    codes = round_with_feedback(weight, scales, factor(hessian, order), grid)
+    scales = search_group_scales(weight, None, grid, (1.0, 1.1))
+    codes = gptq_round(weight, scales, factor(hessian, order), grid)
     steps = scales.repeat_interleave(grid.group_size, -1)
     expected = torch.stack([surgeon(*each, grid) for each in zip(weight, steps, hessian, order, strict=True)])
     # A tie broken the other way in fp32 changes the rest of its row.
     assert (codes == expected).all(-1).float().mean() >= 0.95
 
 
-def test_the_processors_kernels_compute_what_the_reference_does(draw):
+def test_the_cpus_kernels_compute_what_the_reference_does(draw):
     options = {"bits": draw.choice((4, 8)), "group_size": draw.choice((32, 64, 128)), "dtype": draw.choice(DTYPES)}
     hidden, inner = (options["group_size"] * draw.randint(1, 3) for _ in range(2))
     experts, token_counts = draw.randint(1, 9), (1, draw.randint(2, 20), draw.randint(21, 200))

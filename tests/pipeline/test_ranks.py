@@ -85,7 +85,7 @@ def test_a_dead_rank_or_a_full_disk_stops_all_and_the_run_resumes(source, tmp_pa
     model = source(num_hidden_layers=4)
     succeed([model, "-o", tmp_path / "whole", *SMALL])
     command = [model, "-o", tmp_path / "w4", *SMALL]
-    for victim, file, overlap in ((1, "tape-1", True), (1, "input-2", False), (0, "model-00002", True)):
+    for victim, file, overlap in ((1, "saved-input-1", True), (1, "input-2", False), (0, "model-00002", True)):
         runs = run_ranks([command] * 2, {victim: ("kill", file)}, overlap)
         assert (runs[victim].returncode, runs[1 - victim].returncode) == (-signal.SIGKILL, 1)
         assert "lost contact with another rank" in runs[1 - victim].stderr.splitlines()[-1]

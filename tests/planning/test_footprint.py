@@ -5,7 +5,7 @@ import moequant
 from moequant.checkpoint.reader import Checkpoint
 from moequant.models.stored import StoredModel
 from moequant.pipeline.job import open_source
-from moequant.planning.footprint import carried_size, output_size
+from moequant.planning.footprint import output_size, passthrough_size
 from moequant.planning.plan import make_plan
 from moequant.recipe import load_recipe
 from tests.tiny import edit_tensors, make_tiny
@@ -54,6 +54,6 @@ def test_carried_tensors_count_as_they_will_be_written(tmp_path):
     }
     folder = make_tiny(tmp_path / "model")
     edit_tensors(folder, lambda tensors: tensors.update(extra))
-    assert carried_size(StoredModel(Checkpoint(folder))) == 100 * 64 * 4 + 256 * 128 * 2
+    assert passthrough_size(StoredModel(Checkpoint(folder))) == 100 * 64 * 4 + 256 * 128 * 2
     real = moequant.quantize(folder, tmp_path / "out", recipe="rtn").manifest["size"]
     assert moequant.inspect(folder)["size"]["predicted"] == pytest.approx(real, rel=0.01)

@@ -11,7 +11,7 @@ from moequant.runtime.specialize import specialize
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("shape", [(1, 1), (0, 1), (5, 1), (3, 7)])
-def test_a_widened_linear_is_the_fp32_product_rounded_once(monkeypatch, dtype, bias, shape):
+def test_a_widened_linear_is_the_fp32_matmul_rounded_once(monkeypatch, dtype, bias, shape):
     monkeypatch.setattr(cpu_layers, "_TILE_WEIGHTS", 1)  # two whole tiles and a ragged one
     torch.manual_seed(0)
     module = nn.Linear(96, 600, bias, dtype=dtype).requires_grad_(False)

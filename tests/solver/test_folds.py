@@ -70,7 +70,7 @@ def test_folds_are_exact(source, tmp_path, family, changes, stages):
 def test_a_fold_never_overflows_fp16(source):
     stored = open_source(source("mixtral", torch_dtype="float16"))
     weights, architecture = stored.layer(0), stored.architecture
-    site = next(site for site in architecture.sites(0) if site.maker == "post_attention_layernorm")
+    site = next(site for site in architecture.sites(0) if site.prev_op == "post_attention_layernorm")
     norm, router = "post_attention_layernorm.weight", "mlp.gate.weight"
     weights[norm][0], weights[router][0, 1] = 60000, 60000
     before = weights[norm].float() * weights[router].float()

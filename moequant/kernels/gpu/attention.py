@@ -95,7 +95,7 @@ def _turned(  # type: ignore[no-untyped-def]
 def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, last: Tensor, scale: float) -> Tensor:
     (rows, heads, size), (capacity, _, key_heads, _) = queries.shape, keys.shape
     gpu = tiles.describe(queries.device)
-    programs, overlap = 2 * gpu.processors, overlap_options(gpu)
+    programs, overlap = 2 * gpu.multiprocessors, overlap_options(gpu)
     shares = min(_MOST_SHARES, triton.cdiv(capacity, _KEYS), triton.cdiv(programs, rows * key_heads))
     sums = queries.new_empty(rows * heads, shares, size, dtype=torch.float32)
     log_totals = queries.new_empty(rows * heads, shares, dtype=torch.float32)

@@ -106,7 +106,7 @@ def run_linear(x: Tensor, weight: Repacked, bias: Tensor | None, tile: Tile | No
     return out.to(x.dtype).view(*x.shape[:-1], weight.rows)
 
 
-# To torch.compile each product is one opaque operator, so a new token count needs no new graph. Eager calls go round
+# To torch.compile each matmul is one opaque operator, so a new token count needs no new graph. Eager calls go round
 # the operators, whose dispatch would add to the host time of every layer.
 
 

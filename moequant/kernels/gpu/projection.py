@@ -19,7 +19,9 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (rows, width), gpu = weight.shape, tiles.describe(x.device)
     tokens, padded = x.numel() // width, triton.next_power_of_2(width)
     out = weight.new_empty(*x.shape[:-1], rows)
-    block = max(1, min(_PROGRAM_BYTES // (padded * weight.itemsize), triton.next_power_of_2(rows // gpu.processors)))
+    block = max(
+        1, min(_PROGRAM_BYTES // (padded * weight.itemsize), triton.next_power_of_2(rows // gpu.multiprocessors))
+    )
     _project[(tokens * triton.cdiv(rows, block),)](
         x.contiguous(), weight, bias, out, tokens, rows, width, block, padded,
         num_warps=max(1, min(_WARPS, block * padded // 256)), **overlap_options(gpu),

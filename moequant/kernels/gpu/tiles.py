@@ -1,4 +1,4 @@
-"""How a product is cut up among programs, for each token count. These follow from compiled code, not from timings."""
+"""How a matmul is cut up among programs, for each token count. These follow from compiled code, not from timings."""
 
 import functools
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ DECODE_TOP_K = 32  # so that a (token, slot) pair's number fits in a byte
 
 class Gpu(NamedTuple):
     capability: int  # 90 for sm_90
-    processors: int
+    multiprocessors: int
     shared_bytes: int  # the most that one program can have
 
 
@@ -26,7 +26,7 @@ def describe(device: torch.device) -> Gpu:
 
 @dataclass(frozen=True)
 class Tile:
-    """One program's share of a product."""
+    """One program's share of a matmul."""
 
     rows: int  # of the weight; with 16, one strip, the warps share out its columns instead
     tokens: int
@@ -58,7 +58,7 @@ class Tile:
 
 
 class Plan(NamedTuple):
-    """The tiles of an expert's two products. They hold the same number of tokens, and both decode or neither does."""
+    """The tiles of an expert's two matmuls. They hold the same number of tokens, and both decode or neither does."""
 
     gate_up: Tile
     down: Tile
@@ -93,7 +93,7 @@ def decodes(tokens: int, top_k: int) -> bool:
 def for_experts(gpu: Gpu, tokens: int, top_k: int, experts: int, gate_up_strips: int, down_strips: int) -> Plan:
     if decodes(tokens, top_k):
         return Plan(_decode_tile(gpu, gate_up_strips * min(tokens * top_k, experts)), _decode_tile(gpu, down_strips))
-    # Half as much again as the average expert gets: a second tile would expand the expert's weights a second time.
+    # Half as much again as the average expert gets: a second tile would dequantize the expert's weights a second time.
     tile = _grouped_tile(gpu, min(tokens, 1.5 * tokens * top_k / experts))
     return Plan(tile, tile)
 
@@ -103,12 +103,12 @@ def for_linear(gpu: Gpu, tokens: int, strips: int) -> Tile:
         return _decode_tile(gpu, strips)
     # With no experts to multiply the programs, a large tile can leave most of the card idle.
     large = _grouped_tile(gpu, tokens)
-    busy = [t for t in _grouped_tiles(gpu) if tokens / t.tokens * 16 * strips / t.rows >= gpu.processors / 2]
+    busy = [t for t in _grouped_tiles(gpu) if tokens / t.tokens * 16 * strips / t.rows >= gpu.multiprocessors / 2]
     return min(large, busy[-1] if busy else SMALL_GROUPED[0], key=lambda tile: tile.tokens)
 
 
 def _decode_tile(gpu: Gpu, programs: int) -> Tile:
-    return WIDE if programs <= 2 * gpu.processors else NARROW
+    return WIDE if programs <= 2 * gpu.multiprocessors else NARROW
 
 
 def _grouped_tile(gpu: Gpu, tokens: float) -> Tile:

@@ -1,4 +1,4 @@
-"""Where a processor's experts wait: in a temporary file, already in the kernel's layout.
+"""Where a CPU's experts wait: in a temporary file, already in the kernel's layout.
 
 A miss is then one read straight into a slot, where the checkpoint's own files would need repacking at every miss.
 The file is read and not mapped, so its pages never count as this process's memory.
@@ -84,7 +84,7 @@ class DiskStore:
         return True
 
     def release(self) -> None:
-        """A processor's kernels have finished by the time they return."""
+        """A CPU's kernels have finished by the time they return."""
 
     def _unusable(self, error: OSError) -> MoequantError:
         return MoequantError(f"cannot keep the experts in {self._folder} ({error}); set TMPDIR to a folder on a disk")

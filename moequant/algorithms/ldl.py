@@ -10,7 +10,7 @@ _LARGEST_BATCHED = 2048
 
 
 @dataclass(frozen=True)
-class Factor:
+class LdlFactor:
     """H = U diag(d) Uᵀ with U unit upper triangular, after putting the channels in `order`.
 
     The loss of an error Δ is then Σ_k d_k (Δ U)_k², whose k-th term involves no channel after k.
@@ -26,13 +26,13 @@ class Factor:
         """[E, K] in the original order: what an error in each channel costs once the later ones have made up for it."""
         return torch.empty_like(self.pivots).scatter_(1, self.order, self.pivots)
 
-    def scaled(self, scales: Tensor) -> "Factor":
+    def scaled(self, scales: Tensor) -> "LdlFactor":
         """The factor for inputs divided by scales [E, K], or [1, K] for all experts."""
         ordered = scales.expand_as(self.pivots).gather(1, self.order)
         feedback = (self.feedback * ordered[:, None, :]).div_(ordered[:, :, None])
         return replace(self, feedback=feedback, pivots=self.pivots / ordered.square())
 
-    def moved(self, channels: Tensor) -> "Factor":
+    def moved(self, channels: Tensor) -> "LdlFactor":
         """The factor for inputs whose k-th channel is the former channels[:, k]."""
         return replace(self, order=channels.argsort(1).gather(1, self.order))
 
@@ -48,7 +48,7 @@ def take_rows(matrices: Tensor, order: Tensor) -> Tensor:
     return matrices.flatten(0, 1).index_select(0, (order + offsets).flatten()).view(matrices.shape)
 
 
-def factor(hessian: Tensor, order: Tensor, damping: Tensor | float = 0.0) -> Factor:
+def factor(hessian: Tensor, order: Tensor, damping: Tensor | float = 0.0) -> LdlFactor:
     """Factor hessian [E, K, K], with `damping` [E] times its mean diagonal added to the diagonal.
 
     One Cholesky decomposition of the reversed matrix gives U; no inverse is needed.
@@ -73,7 +73,7 @@ def factor(hessian: Tensor, order: Tensor, damping: Tensor | float = 0.0) -> Fac
         energy += extra[failed, None] * (energy + energy.median(1, keepdim=True).values) + 1e-30
         lower[failed], failures[failed] = _cholesky(damped)
     roots = lower.diagonal(dim1=1, dim2=2).clone()
-    return Factor(order, lower.div_(roots[:, None, :]).flip(1, 2), roots.square().flip(1), extra)
+    return LdlFactor(order, lower.div_(roots[:, None, :]).flip(1, 2), roots.square().flip(1), extra)
 
 
 def _cholesky(matrices: Tensor) -> tuple[Tensor, Tensor]:

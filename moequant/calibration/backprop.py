@@ -1,7 +1,7 @@
 """One backward pass through a model that does not fit in memory.
 
 Labels are sampled from the model itself, so the covariance of the gradients is the curvature of the KL divergence.
-Each layer's input waits on disk between the way up and the way down: memory does not grow with depth.
+Each layer's input waits on disk between the two passes: memory does not grow with depth.
 """
 
 import math
@@ -33,7 +33,7 @@ def spread_rows(windows: Tensor, tokens: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Backprop:
     """Each rank takes its own share of the rows of ids [rows, length]."""
 
     model: StreamedModel
@@ -43,42 +43,42 @@ class Sweep:
     overlap: bool  # the device has room for the next layer, and for these activations
     progress: Progress
 
-    def up(self) -> Tensor:
+    def forward(self) -> Tensor:
         """The last layer's output."""
         model, upward = self.model, range(len(self.model.architecture.layers))
         hidden = model.embed(self.ids[self.ranks.share(len(self.ids))])
         hidden = hidden.to(model.device) if self.overlap else hidden
         with Background(self.overlap) as reading, Background(self.overlap) as writing:
             layers = reading.read_ahead(partial(model.stored.source_layer, device=model.device), upward)
-            for index in self.progress.track(upward, "Sweeping up"):
+            for index in self.progress.track(upward, "Forward pass"):
                 layer = model.layer(index, next(layers))
                 writing.wait()
-                taped = {"hidden": hidden.clone() if self.overlap else hidden}
-                writing.start(self.folder.write_tensors, self._tape(index), taped)
+                saved = {"hidden": hidden.clone() if self.overlap else hidden}
+                writing.start(self.folder.write_tensors, self._saved_input(index), saved)
                 layer.advance(hidden)
                 del layer  # before the next one is read
                 self.ranks.barrier()  # so that a rank which has failed is noticed now
         return hidden
 
-    def down(self, final: Tensor, visit: Callable[[Layer, Callable[[], None]], None]) -> None:
-        """From what `up` gave. `visit` gets each layer to put its hooks on, and a call that runs it both ways."""
+    def backward(self, final: Tensor, visit: Callable[[Layer, Callable[[], None]], None]) -> None:
+        """From what `forward` gave. `visit` gets each layer to put its hooks on, and a call that runs it both ways."""
         model, downward = self.model, range(len(self.model.architecture.layers))[::-1]
         gradient = _loss_gradient(model, final, self.ranks.share(len(self.ids)).start)
         with Background(self.overlap) as reading:
             weights = reading.read_ahead(partial(model.stored.layer, device=model.device), downward)
-            inputs = reading.read_ahead(partial(self._read_tape, device=final.device), downward)
-            for index in self.progress.track(downward, "Sweeping down"):
+            inputs = reading.read_ahead(partial(self._read_saved_input, device=final.device), downward)
+            for index in self.progress.track(downward, "Backward pass"):
                 layer = model.layer(index, next(weights))
                 visit(layer, partial(_step_back, layer, next(inputs), gradient))
                 del layer
-                self._tape(index).unlink()
+                self._saved_input(index).unlink()
         self.ranks.barrier()
 
-    def _read_tape(self, index: int, device: torch.device) -> Tensor:
-        return TensorFiles(self.folder.work, [self._tape(index).name]).read("hidden", device)
+    def _read_saved_input(self, index: int, device: torch.device) -> Tensor:
+        return TensorFiles(self.folder.work, [self._saved_input(index).name]).read("hidden", device)
 
-    def _tape(self, index: int) -> Path:
-        return self.folder.work / f"tape-{index}-{self.ranks.rank}.safetensors"
+    def _saved_input(self, index: int) -> Path:
+        return self.folder.work / f"saved-input-{index}-{self.ranks.rank}.safetensors"
 
 
 @deterministic_algorithms()
@@ -97,7 +97,7 @@ def _loss_gradient(model: StreamedModel, hidden: Tensor, rows_before: int) -> Te
             labels = torch.searchsorted(probabilities.cumsum(-1), draws).clamp_(max=logits.shape[1] - 1)
             probabilities.scatter_(1, labels, probabilities.gather(1, labels) - 1)
             gradient[part] = torch.autograd.grad(logits, final, probabilities.to(logits.dtype))[0]
-    model.release_outer()
+    model.release_non_layer()
     return gradient
 
 

@@ -1,4 +1,4 @@
-"""The Triton products against the reference."""
+"""The Triton matmuls against the reference."""
 
 import random
 from unittest.mock import patch
@@ -39,7 +39,7 @@ def skip_unless_it_can_run(tile, device):
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("group_size", [32, 64, 128, 256])
-def test_every_code_expands_to_the_very_value_that_stock_engines_use(gpu, dtype, bits, group_size):
+def test_every_code_dequantizes_to_the_very_value_that_stock_engines_use(gpu, dtype, bits, group_size):
     weight = random_weight(24, 256, bits=bits, group_size=group_size, dtype=dtype, device=gpu)
     assert len(weight.codes().unique()) == 2**bits
     identity = torch.eye(256, dtype=dtype, device=gpu)

@@ -9,7 +9,7 @@ from torch import Tensor
 from moequant.schemes.integer import Grid
 from moequant.system.first_use import is_trusted
 
-_CACHED_ELEMENTS = 1 << 16  # the search makes many passes; on a processor they should stay in its L2 cache
+_CACHED_ELEMENTS = 1 << 16  # the search makes many passes; on a CPU they should stay in its L2 cache
 
 
 def absmax_scales(weight: Tensor, grid: Grid) -> Tensor:
@@ -23,14 +23,14 @@ def signed_peaks(groups: Tensor) -> Tensor:
     return torch.where(largest > -smallest, largest, smallest)
 
 
-def search_scales(weight: Tensor, importance: Tensor | None, grid: Grid, reaches: Sequence[float]) -> Tensor:
+def search_group_scales(weight: Tensor, importance: Tensor | None, grid: Grid, clip_ratios: Sequence[float]) -> Tensor:
     """The scales [E, N, K / g] with the least rounding error in weight [E, N, K], weighted by importance [E, K].
 
     The grid has one more level below zero than above, so each group's peak is sent to that side by the sign of its
     scale. A reach of 1 puts the peak on the last level, and a greater one clips it to make the steps finer.
     """
     groups = weight.unflatten(-1, (-1, grid.group_size))  # [E, N, G, g]
-    levels = _levels(tuple(reaches), grid.low, weight.device)
+    levels = _levels(tuple(clip_ratios), grid.low, weight.device)
     candidates = grid.storable(signed_peaks(groups) / levels)  # [C, E, N, G]
     roots = None if importance is None else importance.sqrt().unflatten(-1, (1, -1, grid.group_size))
     if is_trusted("scale search", _kernel_agrees, weight.device, grid, roots is not None):
@@ -53,9 +53,9 @@ def expand(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 @cache
-def _levels(reaches: tuple[float, ...], low: int, device: torch.device) -> Tensor:
+def _levels(clip_ratios: tuple[float, ...], low: int, device: torch.device) -> Tensor:
     """[C, 1, 1, 1]. Kept, since an upload waits for all that a GPU has been given."""
-    return torch.tensor(reaches, device=device).view(-1, 1, 1, 1) * low
+    return torch.tensor(clip_ratios, device=device).view(-1, 1, 1, 1) * low
 
 
 def _rounding_errors(groups: Tensor, candidates: Tensor, roots: Tensor | None, grid: Grid) -> Tensor:
@@ -76,7 +76,7 @@ def _kernel_agrees(device: torch.device, grid: Grid, weighted: bool) -> bool:
 
     shape = 2, 23, 3, grid.group_size
     groups = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
-    candidates = torch.stack([signed_peaks(groups) / (reach * grid.low) for reach in (0.9, 1.3)])
+    candidates = torch.stack([signed_peaks(groups) / (clip_ratio * grid.low) for clip_ratio in (0.9, 1.3)])
     probe = groups, candidates, groups[:, :1].abs() if weighted else None, grid
     return torch.allclose(gpu_rounding.rounding_errors(*probe), _rounding_errors(*probe), rtol=1e-3)
 

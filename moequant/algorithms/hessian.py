@@ -1,4 +1,4 @@
-"""Summing outer products, which is most of calibration's arithmetic."""
+"""Summing outer matmuls, which is most of calibration's arithmetic."""
 
 import torch
 from torch import Tensor
@@ -6,14 +6,14 @@ from torch import Tensor
 _STRIPE = 256
 
 
-class Gram:
+class HessianAccumulator:
     """For each of E experts, the weighted mean of x xᵀ over its rows x."""
 
     def __init__(self, experts: int, size: int, device: torch.device, precise: bool = False) -> None:
         """16-bit rows are multiplied as they are, several times faster than in fp32.
 
-        A processor rounds each such product to 16 bits, which perturbs the result about as much as a damping of 0.1.
-        With `precise`, a second product recovers what the first one lost.
+        A CPU rounds each such matmul to 16 bits, which perturbs the result about as much as a damping of 0.1.
+        With `precise`, a second matmul recovers what the first one lost.
         """
         self._upper = torch.zeros(experts, size, size, device=device)  # the lower blocks are never computed
         self._weight = torch.zeros(experts, device=device)

@@ -28,8 +28,12 @@ def all_reports():
 def test_every_kernel_fits_and_feeds_the_tensor_cores_from_registers(all_reports, card):
     reports = [report for report in all_reports if report["card"] == card]
     assert [(report["kernel"], report["tile"], report["faults"]) for report in reports if report["faults"]] == []
-    products = [tiles.Tile(**report["tile"]) for report in reports if report["loop"]]
-    assert products == [tile for tile in tiles.shipped(GPUS[card]) for _ in ("gate_up", "down", "linear")]
+    matmuls = [
+        tiles.Tile(**report["tile"] | {"narrower": tuple(report["tile"]["narrower"])})
+        for report in reports
+        if report["loop"]
+    ]
+    assert matmuls == [tile for tile in tiles.shipped(GPUS[card]) for _ in ("gate_up", "down", "linear")]
     assert {"_sort", "_weighted_sum", "_route"} <= {report["kernel"] for report in reports}
 
 

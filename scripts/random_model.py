@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from moequant.checkpoint.tensor_files import INDEX
 from moequant.data.windows import DEFAULT_SEQ_LEN
 from moequant.models.architecture import Architecture
-from moequant.models.stored import EMBEDDING, disk_name, expert_modules
+from moequant.models.source import EMBEDDING
+from moequant.models.stored import disk_name, expert_modules
 from moequant.planning.plan import token_budget
 
 _SHARD_ELEMENTS = 1 << 29

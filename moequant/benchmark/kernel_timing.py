@@ -80,9 +80,9 @@ def time_layer(
     noise = partial(torch.randn, generator=generator, device=target)
     layer = architecture.build(_DTYPE).model.layers[architecture.moe_layers[0]]
     stock = layer.get_submodule(architecture.experts).to(_DTYPE).to_empty(device=target)
-    ours = prepare_experts(
-        *(_randomize(stack, group_size, generator) for stack in (stock.gate_up_proj, stock.down_proj))
-    )
+    stacks = (layer.get_parameter(name) for name in (architecture.gate_up, architecture.down))
+    gate_up, down = (_randomize(stack, group_size, generator) for stack in stacks)
+    ours = prepare_experts(gate_up, down, architecture.family.activation)
     timer = _Timer(target, rounds)
     bandwidth, flops = _ceilings(timer, noise(2 * [_MATMUL_SIZE[target.type]]).to(compute_dtype(_DTYPE, target)))
 

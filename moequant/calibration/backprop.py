@@ -1,6 +1,6 @@
 """One backward pass through a model that does not fit in memory.
 
-Labels are sampled from the model itself, so the covariance of the gradients is the curvature of the KL divergence.
+Labels are sampled from the model itself, so the covariance of the gradients is the Fisher information.
 Each layer's input waits on disk between the two passes: memory does not grow with depth.
 """
 
@@ -45,12 +45,12 @@ class Backprop:
 
     def forward(self) -> Tensor:
         """The last layer's output."""
-        model, upward = self.model, range(len(self.model.architecture.layers))
+        model, indices = self.model, range(len(self.model.architecture.layers))
         hidden = model.embed(self.ids[self.ranks.share(len(self.ids))])
         hidden = hidden.to(model.device) if self.overlap else hidden
         with Background(self.overlap) as reading, Background(self.overlap) as writing:
-            layers = reading.read_ahead(partial(model.stored.source_layer, device=model.device), upward)
-            for index in self.progress.track(upward, "Forward pass"):
+            layers = reading.read_ahead(partial(model.stored.source_layer, device=model.device), indices)
+            for index in self.progress.track(indices, "Forward pass"):
                 layer = model.layer(index, next(layers))
                 writing.wait()
                 saved = {"hidden": hidden.clone() if self.overlap else hidden}
@@ -62,12 +62,12 @@ class Backprop:
 
     def backward(self, final: Tensor, visit: Callable[[Layer, Callable[[], None]], None]) -> None:
         """From what `forward` gave. `visit` gets each layer to put its hooks on, and a call that runs it both ways."""
-        model, downward = self.model, range(len(self.model.architecture.layers))[::-1]
+        model, indices = self.model, range(len(self.model.architecture.layers))[::-1]
         gradient = _loss_gradient(model, final, self.ranks.share(len(self.ids)).start)
         with Background(self.overlap) as reading:
-            weights = reading.read_ahead(partial(model.stored.layer, device=model.device), downward)
-            inputs = reading.read_ahead(partial(self._read_saved_input, device=final.device), downward)
-            for index in self.progress.track(downward, "Backward pass"):
+            weights = reading.read_ahead(partial(model.stored.layer, device=model.device), indices)
+            inputs = reading.read_ahead(partial(self._read_saved_input, device=final.device), indices)
+            for index in self.progress.track(indices, "Backward pass"):
                 layer = model.layer(index, next(weights))
                 visit(layer, partial(_step_back, layer, next(inputs), gradient))
                 del layer

@@ -16,20 +16,20 @@ _LARGEST_BLOCK = 1024  # outputs further apart than this are taken as unrelated
 
 
 def fisher_file(folder: OutputFolder, index: int) -> Path:
-    """Holds, for each module of that layer, the diagonal blocks [B, n, n] of its output curvature."""
-    return folder.work / f"curvature-{index}.safetensors"
+    """Holds, for each module of that layer, the diagonal blocks [B, n, n] of its output Fisher."""
+    return folder.work / f"fisher-{index}.safetensors"
 
 
 def write_fishers(backprop: Backprop, dense: bool) -> None:
-    """Write every layer's `curvature_file`: for its routed experts, and if `dense` for its dense matrices."""
+    """Write every layer's `fisher_file`: for its routed experts, and if `dense` for its dense matrices."""
 
     def visit(layer: Layer, run: Callable[[], None]) -> None:
         widths = output_widths(backprop.model.architecture, layer.index, dense)
-        grams = {name: watch_gradients(layer, name, width) for name, width in widths.items()}
+        accumulators = {name: watch_gradients(layer, name, width) for name, width in widths.items()}
         run()
-        backprop.ranks.sum_(*(total for accumulator in grams.values() for total in accumulator.sums))
+        backprop.ranks.sum_(*(total for accumulator in accumulators.values() for total in accumulator.sums))
         if backprop.ranks.is_first:
-            fisher = {name: accumulator.mean() for name, accumulator in grams.items()}
+            fisher = {name: accumulator.mean() for name, accumulator in accumulators.items()}
             backprop.folder.write_tensors(fisher_file(backprop.folder, layer.index), fisher)
 
     backprop.backward(backprop.forward(), visit)
@@ -42,7 +42,7 @@ def output_widths(architecture: Architecture, index: int, dense: bool) -> dict[s
 
 
 def watch_gradients(layer: Layer, name: str, width: int) -> HessianAccumulator:
-    """The curvature of a module's outputs, in blocks. It fills as gradients pass through the layer."""
+    """A module's output Fisher, in blocks. It fills as gradients pass through the layer."""
     size = next(size for size in range(_LARGEST_BLOCK, 0, -1) if width % size == 0)
     accumulator = HessianAccumulator(width // size, size, layer.device, precise=True)
 

@@ -1,8 +1,8 @@
 """Calibrating each layer on what the finished layers before it give, and refitting it towards its source.
 
-Two streams run side by side: the source's, and that of the model as it is written. Their difference after a layer is
-all the error so far, from rounding and from pruning. The matrices that write to the stream then take up the part of
-it that their inputs predict, one after another.
+Two residual streams run side by side: the source's, and that of the model as it is written. Their difference after a
+layer is all the error so far, from rounding and from pruning. The output projections then take up the part of it that
+their inputs predict, one after another.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,13 +14,13 @@ from torch import Tensor
 from moequant.algorithms.hessian import HessianAccumulator, outer_sum
 from moequant.algorithms.pruning import expert_scores, survivors
 from moequant.algorithms.ridge import ridge_change
-from moequant.calibration.routed import Routed, add, expert_neurons, take
+from moequant.calibration.routed import Routed, add, take
 from moequant.calibration.statistics import LayerStatistics, Observer, stream_norms
 from moequant.calibration.stream import CalibrationStream
 from moequant.checkpoint.reader import Weight
-from moequant.models.families import Site
 from moequant.models.pruned import cut, routing_groups
 from moequant.models.streamed import Layer, batches
+from moequant.models.wiring import ExpertMLP, Site
 from moequant.system.devices import batch_tokens
 
 _ATTENTION_OUTPUTS = ("o_proj", "out_proj")
@@ -38,8 +38,8 @@ class RefittingStream(CalibrationStream):
         sizes = torch.maximum(sizes, self._norms(source))
 
         layer, trial = self._model.layer(index, weights), self._allocate_routed(*source.shape).copy_(self.hidden)
-        writer = next(name for name in architecture.dense_shapes(index) if name.endswith(_ATTENTION_OUTPUTS))
-        attended = self._record_inputs(layer, writer, len(sizes))
+        o_proj = next(name for name in architecture.dense_shapes(index) if name.endswith(_ATTENTION_OUTPUTS))
+        attended = self._record_inputs(layer, o_proj, len(sizes))
         statistics = self._observer.observe(layer, trial, sites)
         statistics.pruning = report
         if refit := self._stages.refit:
@@ -52,11 +52,11 @@ class RefittingStream(CalibrationStream):
             errors = trial.flatten(0, 1)  # [T, H]
             step, tokens = 2 * batch_tokens(layer.device), torch.arange(len(errors), device=layer.device)
             features = list(zip(tokens.split(step), attended.split(step), strict=True))
-            self._refit(weights[f"{writer}.weight"], features, errors, token_weights, refit.shrinkage)
-            if statistics.experts:
+            self._refit(weights[f"{o_proj}.weight"], features, errors, token_weights, refit.shrinkage)
+            if statistics.experts and (experts := architecture.specs[index].experts):
                 own = statistics.experts.routed.within(self._ranks.spans(len(errors))[self._ranks.rank])
                 for expert, gate_up in enumerate(layer.module.get_parameter(architecture.gate_up)):
-                    neurons = _weighted_neurons(own, expert, gate_up)
+                    neurons = _weighted_neurons(experts, own, expert, gate_up)
                     self._refit(weights[architecture.down][expert], neurons, errors, token_weights, refit.shrinkage)
         return statistics
 
@@ -66,8 +66,8 @@ class RefittingStream(CalibrationStream):
 
     def _advance_source(self, index: int, weights: dict[str, Tensor]) -> dict[str, Any] | None:
         """If the layer is to lose experts, they are scored on the way and cut from `weights`. Returns which stay."""
-        whole, architecture, source = self._whole.architecture, self._model.architecture, self._states["source"]
-        layer = self._whole.layer(index, weights)
+        whole, architecture, source = self._unpruned.architecture, self._model.architecture, self._states["source"]
+        layer = self._unpruned.layer(index, weights)
         if not (prune := self._stages.prune) or index not in whole.moe_layers:
             layer.advance(source)
             return None
@@ -86,16 +86,14 @@ class RefittingStream(CalibrationStream):
 
     def _record_inputs(self, layer: Layer, name: str, tokens: int) -> Tensor:
         """[T, K], which fills as the layer is run."""
-        module = layer.module.get_submodule(name)
-        rows, filled = self._allocate_stream(tokens, module.get_parameter("weight").shape[1]), 0
+        rows, filled = self._allocate_stream(tokens, layer.module.get_parameter(f"{name}.weight").shape[1]), 0
 
-        def record(_module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        def record(batch: Tensor) -> None:
             nonlocal filled
-            batch = inputs[0].flatten(0, -2)
             rows[filled : filled + len(batch)] = batch
             filled += len(batch)
 
-        module.register_forward_pre_hook(record)
+        layer.record_inputs(name, record)
         return rows
 
     def _refit(
@@ -126,10 +124,10 @@ class RefittingStream(CalibrationStream):
         return stream_norms(hidden, self._model.device).flatten()
 
 
-def _weighted_neurons(routed: Routed, expert: int, gate_up: Tensor) -> list[tuple[Tensor, Tensor]]:
+def _weighted_neurons(experts: ExpertMLP, routed: Routed, expert: int, gate_up: Tensor) -> list[tuple[Tensor, Tensor]]:
     """An expert's tokens, and what its down projection multiplies: the neurons times the routing weight."""
     gates = routed.gates.flatten().to(gate_up.dtype)
     return [
-        (tokens, expert_neurons(take(routed.inputs, tokens), gate_up).mul_(gates[slots, None]))
+        (tokens, experts.neurons(take(routed.inputs, tokens), gate_up).mul_(gates[slots, None]))
         for slots, tokens in routed.pieces(expert)
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -41,10 +42,8 @@ class Replay:
         before, after, drifts = self._inputs(exact, modules), self._inputs(rounded, modules), {}
         for name in modules:
             width, device = exact[f"{name}.weight"].shape[1], self.model.device
-            accumulator, cross = (
-                HessianAccumulator(1, width, device, precise=True),
-                torch.zeros(width, width, device=device),
-            )
+            accumulator = HessianAccumulator(1, width, device, precise=True)
+            cross = torch.zeros(width, width, device=device)
             for wanted, actual in zip(before[name], after[name], strict=True):
                 wanted, actual = wanted.to(device), actual.to(device)
                 accumulator.add(0, actual, weights := energy_cap(actual))
@@ -60,9 +59,7 @@ class Replay:
         stacks = architecture.gate_up, architecture.down
         layer = self.model.layer(self.index, {name: each for name, each in weights.items() if name not in stacks})
         for name, pieces in seen.items():
-            layer.module.get_submodule(name).register_forward_pre_hook(
-                lambda _, inputs, pieces=pieces: pieces.append(inputs[0].flatten(0, -2).cpu())
-            )
+            layer.record_inputs(name, partial(_keep_on_host, pieces))
         is_sparse = self.index in architecture.moe_layers
         with (
             held_back(layer.module.get_submodule(architecture.experts), lambda *_: None) if is_sparse else nullcontext()
@@ -70,3 +67,7 @@ class Replay:
             for rows in batches(self.hidden, layer.device):
                 layer(self.hidden[rows])
         return seen
+
+
+def _keep_on_host(pieces: list[Tensor], rows: Tensor) -> None:
+    pieces.append(rows.cpu())

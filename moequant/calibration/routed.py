@@ -11,7 +11,6 @@ from functools import cached_property
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
 from moequant.system.devices import batch_tokens
 
@@ -67,15 +66,3 @@ def take(rows: Tensor, tokens: Tensor) -> Tensor:
 def add(rows: Tensor, tokens: Tensor, values: Tensor) -> None:
     # No token occurs twice in one expert, so the result does not depend on the order of the additions.
     rows.index_copy_(0, tokens.to(rows.device), (take(rows, tokens) + values).to(rows.device))
-
-
-def expert_neurons(inputs: Tensor, gate_up: Tensor) -> Tensor:
-    """inputs [n, H] to the neurons' activations [n, I]."""
-    gate, up = (inputs @ gate_up.T).chunk(2, dim=-1)
-    return silu(gate).mul_(up)
-
-
-def expert_forward(inputs: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
-    """inputs [n, H] to the neurons' activations [n, I] and the output [n, H], before the routing weight."""
-    neurons = expert_neurons(inputs, gate_up)
-    return neurons, neurons @ down.T

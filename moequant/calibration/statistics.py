@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from moequant.algorithms.hessian import HessianAccumulator
-from moequant.calibration.routed import Routed, add, expert_forward, held_back, take
+from moequant.calibration.routed import Routed, add, held_back, take
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
-from moequant.models.families import ATTENTION_NORM, Site
 from moequant.models.streamed import Layer, batches
+from moequant.models.wiring import ExpertMLP, Site
 from moequant.system.ranks import ALONE, Ranks
 
 _SINK_NORM = 20  # times the median residual norm; real sinks reach hundreds or thousands
@@ -70,7 +70,15 @@ class LayerStatistics:
     experts: ExpertStatistics | None = None
     sinks: Tensor = field(default_factory=lambda: torch.zeros(0, 0, dtype=torch.bool))  # [rows, length], at the output
     peak_activation: float = 0.0
-    pruning: dict[str, Any] | None = None  # for the manifest
+    pruning: dict[str, Any] | None = None
+
+    def report(self) -> dict[str, Any]:
+        """For the manifest."""
+        return {
+            "sink_tokens": int(self.sinks.sum()),
+            "sink_positions": self.sinks.any(0).nonzero()[:16, 0].tolist(),
+            "peak_activation": self.peak_activation,
+        } | ({"pruning": self.pruning} if self.pruning else {})
 
 
 class Observer:
@@ -101,19 +109,20 @@ class Observer:
         spans = ranks.spans(hidden.shape[0] * hidden.shape[1])
         statistics = LayerStatistics(tokens=spans[-1].stop)
         with ExitStack() as stack:
-            grams = {site: self._watch(layer, site, hidden, stack) for site in sites}
-            if layer.index in architecture.moe_layers:
-                # Unless we know that the experts' output is simply added to the stream, the layer is run again.
-                stream = hidden if architecture.family.listed else self._allocate(*hidden.shape).copy_(hidden)
+            accumulators = {site: self._watch(layer, site, hidden, stack) for site in sites}
+            if experts := architecture.specs[layer.index].experts:
+                # Unless the experts' output is simply added to the residual stream, the layer is run again.
+                is_added = architecture.family.adds_to_residual
+                stream = hidden if is_added else self._allocate(*hidden.shape).copy_(hidden)
                 routed = self._route(layer, stream, spans)
-                statistics.experts = self._run_experts(layer, routed, stream.flatten(0, 1), spans[ranks.rank])
+                statistics.experts = self._run_experts(layer, experts, routed, stream.flatten(0, 1), spans[ranks.rank])
                 stack.close()
-                if not architecture.family.listed:
+                if not is_added:
                     layer.advance(hidden)
             else:
                 layer.advance(hidden)
-        ranks.sum_(*(total for accumulator in grams.values() for total in accumulator.sums))
-        statistics.hessians = {site: accumulator.mean() for site, accumulator in grams.items()}
+        ranks.sum_(*(total for accumulator in accumulators.values() for total in accumulator.sums))
+        statistics.hessians = {site: accumulator.mean() for site, accumulator in accumulators.items()}
 
         statistics.sinks = self._sinks(hidden, layer.device)
         peaks = list(hidden.aminmax()) if len(hidden) else []
@@ -126,20 +135,19 @@ class Observer:
         return statistics
 
     def _watch(self, layer: Layer, site: Site, hidden: Tensor, stack: ExitStack) -> HessianAccumulator:
-        reader = layer.module.get_submodule(site.linears[0])
-        accumulator = HessianAccumulator(1, reader.get_parameter("weight").shape[1], layer.device, precise=True)
+        width = layer.module.get_parameter(f"{site.linears[0]}.weight").shape[1]
+        accumulator = HessianAccumulator(1, width, layer.device, precise=True)
         weights = None
-        if self._weigh_tokens and site.prev_op == ATTENTION_NORM:
+        if self._weigh_tokens and site.feeds == "attention":
             sinks = self._sinks(hidden, layer.device)[self._ranks.spans(len(hidden))[self._ranks.rank]]
             sinks[:, 0] = True  # it draws attention even in the layers before its norm grows
             by_row = torch.where(sinks, min(_SINK_WEIGHT, hidden.shape[1] / 4 + 1), 1.0)
             weights = (by_row[rows].flatten() for rows in batches(hidden, layer.device))
 
-        def record(_module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            rows = inputs[0].flatten(0, -2)
+        def record(rows: Tensor) -> None:
             accumulator.add(0, rows, next(weights) if weights else self._capped(rows, None))
 
-        stack.callback(reader.register_forward_pre_hook(record).remove)
+        stack.enter_context(layer.record_inputs(site.linears[0], record))
         return accumulator
 
     def _route(self, layer: Layer, hidden: Tensor, spans: Sequence[slice]) -> Routed:
@@ -167,17 +175,20 @@ class Observer:
         ranks.fill_(inputs, spans)
         return Routed(inputs, ranks.concat(ids), ranks.concat(gates), architecture.num_experts)
 
-    def _run_experts(self, layer: Layer, routed: Routed, stream: Tensor, own_tokens: slice) -> ExpertStatistics:
+    def _run_experts(
+        self, layer: Layer, experts: ExpertMLP, routed: Routed, stream: Tensor, own_tokens: slice
+    ) -> ExpertStatistics:
         architecture, own = self._architecture, routed.within(own_tokens)
         gate_up, down = (layer.module.get_parameter(name) for name in (architecture.gate_up, architecture.down))
         weights = routed.gates.abs() if self._weigh_tokens else torch.ones_like(routed.gates)
         own_gates, own_weights = own.gates.flatten(), weights[own_tokens].flatten()
-        shape = architecture.num_experts, architecture.expert_width
+        shape = experts.count, experts.width
         neurons = HessianAccumulator(*shape, layer.device, self._precise) if self._neuron_hessians else None
         peaks, norms = torch.zeros(shape, device=layer.device), torch.zeros_like(own_gates)
-        for expert in range(architecture.num_experts):
+        for expert in range(experts.count):
             for slots, tokens in own.pieces(expert):
-                activations, output = expert_forward(take(own.inputs, tokens), gate_up[expert], down[expert])
+                activations = experts.neurons(take(own.inputs, tokens), gate_up[expert])
+                output = activations @ down[expert].T
                 add(stream, tokens, output.mul_(own_gates[slots, None].to(output.dtype)))
                 if self._output_norms:
                     norms[slots] = token_norms(output)

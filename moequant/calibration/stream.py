@@ -15,9 +15,8 @@ from moequant.calibration.replay import REPLAYED_TOKENS, Replay
 from moequant.calibration.statistics import LayerStatistics, Observer
 from moequant.checkpoint.output import OutputFolder
 from moequant.checkpoint.reader import Weight
-from moequant.models.families import Site
-from moequant.models.pruned import Pruned
 from moequant.models.streamed import StreamedModel, batches
+from moequant.models.wiring import Site
 from moequant.recipe import Stages
 from moequant.system.overlap import Background
 from moequant.system.progress import Progress
@@ -50,7 +49,8 @@ class CalibrationStream:
         )
         self._allocate_stream = partial(self._allocate_routed, place=placement.streams)
         self._model, self._ids, self._stages, self._folder, self._ranks = model, ids, stages, folder, ranks
-        self._whole = StreamedModel(model.stored.whole, model.device) if isinstance(model.stored, Pruned) else model
+        unpruned = model.stored.unpruned
+        self._unpruned = model if unpruned is model.stored else StreamedModel(unpruned, model.device)
         self._writing, gptq = writing, stages.gptq
         # 16-bit matmuls are enough when the damping is well above their noise.
         hidden_size, architecture = model.architecture.hidden_size, model.architecture
@@ -72,9 +72,9 @@ class CalibrationStream:
         gradients, hidden_size, ranks = self._stages.gradients, self._model.architecture.hidden_size, self._ranks
         if gradients and not first_layer and not ranks.from_first(fisher_file(self._folder, 0).exists):
             sample = spread_rows(self._ids, gradients.tokens_per_channel * hidden_size)
-            write_fishers(Backprop(self._whole, sample, self._folder, ranks, overlap, progress), dense)
+            write_fishers(Backprop(self._unpruned, sample, self._folder, ranks, overlap, progress), dense)
         ids = self._ids[ranks.share(len(self._ids))]
-        for name, model in zip(self._STATES, (self._model, self._whole), strict=False):
+        for name, model in zip(self._STATES, (self._model, self._unpruned), strict=False):
             # Also when resuming: it loads what lies around the layers, which must not happen while one is read ahead.
             self._states[name] = model.embed(ids, self._allocate_stream(*ids.shape, hidden_size))
             if first_layer:

@@ -12,7 +12,7 @@ from moequant.data.documents import Document
 from moequant.data.prompts import prompts
 from moequant.errors import MoequantError
 from moequant.models.attention import use_grouped_decoding
-from moequant.models.stored import StoredModel
+from moequant.models.source import ModelSource
 from moequant.models.streamed import StreamedModel
 from moequant.system.devices import free_memory
 from moequant.system.sizes import format_size
@@ -33,7 +33,7 @@ class Exchange:
 
 
 def self_written(
-    stored: StoredModel, tokenizer: Any, device: torch.device, rows: int, length: int
+    stored: ModelSource, tokenizer: Any, device: torch.device, rows: int, length: int
 ) -> Iterator[Document]:
     """Up to `rows` documents of `length` tokens, written as they are needed."""
     streamed = StreamedModel(stored, device)

@@ -17,7 +17,7 @@ from moequant.data.documents import Document, read_documents
 from moequant.data.sampling import self_written
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
-from moequant.models.stored import StoredModel
+from moequant.models.source import ModelSource
 
 BUNDLED, HELD_OUT, SELF = "bundled", "held-out", "self"
 BUNDLED_FILES = {
@@ -51,7 +51,7 @@ class Windows:
 class WindowReader:
     """Documents are joined in order and cut into consecutive windows. What is left over at the end is dropped."""
 
-    def __init__(self, model: StoredModel, device: torch.device, trust_remote_code: bool = False) -> None:
+    def __init__(self, model: ModelSource, device: torch.device, trust_remote_code: bool = False) -> None:
         self._model, self._device, self._trust_remote_code = model, device, trust_remote_code
         self._has_warned = False
 

@@ -77,7 +77,7 @@ def inspect(
         if structure.obstacle:
             raise MoequantError(f"routing cannot be measured: {structure.obstacle}")
         stored, chosen = Described(structure), choose_device(device)
-        require_streamable(stored.architecture)
+        require_streamable(stored)
         gpus, length = _expert_gpus(stored.architecture, ep), window_length(stored.architecture, seq_len)
         stored.used_tensors()  # fails if any is missing
         windows = WindowReader(stored, chosen, trust_remote_code).mix(sources, samples or _SAMPLES, length)
@@ -96,7 +96,7 @@ def _outlook(
     server = Server(structure, attention, workload) if attention else None
     layouts = []
     if server and plan:
-        written = Described(structure).written_architecture(recipe)
+        written = Described(structure).written(recipe).architecture
         layouts = layouts_once_quantized(structure, written, server, recipe, tp)
     elif server:
         layouts = layouts_as_is(structure, server, tp)
@@ -130,12 +130,12 @@ def _plan(structure: Structure, recipe: Recipe, tp: int) -> tuple[Plan | None, s
     if checkpoint.is_quantized:
         return None, f"{checkpoint.name} is already quantized ({quantization_name(checkpoint.quantization)})"
     try:
-        written = Described(structure).written_architecture(Recipe())
-        make_plan(written, Recipe())
+        written = Described(structure).written(Recipe())
+        make_plan(written.architecture, Recipe())
     except MoequantError as error:
         return None, str(error)
     require_streamable(written)
-    return make_plan(written, recipe, tp), None  # what fails now is the user's choice, not the model
+    return make_plan(written.architecture, recipe, tp), None  # what fails now is the user's choice, not the model
 
 
 def _commands(

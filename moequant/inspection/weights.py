@@ -11,8 +11,8 @@ from moequant.checkpoint.reader import Checkpoint
 from moequant.formats.compressed_tensors import FORMAT, FORMATS, Scheme
 from moequant.formats.fp8 import is_fp8_config
 from moequant.inspection.structure import Structure
-from moequant.models.architecture import Architecture
 from moequant.models.rotated import Rotated, residual_obstacle
+from moequant.models.source import ModelSource
 from moequant.models.stored import StoredModel, disk_name
 from moequant.models.written import as_written
 from moequant.planning.footprint import language_model_size, packed_size, passthrough_size
@@ -34,8 +34,7 @@ class Described(StoredModel):
 
     def __init__(self, structure: Structure) -> None:
         assert structure.architecture
-        self.checkpoint, self.config = structure.checkpoint, structure.checkpoint.config
-        self.architecture = structure.architecture
+        super().__init__(structure.checkpoint, structure.architecture)
         self._extra = {"vision": structure.vision_parameters or 0, "mtp": structure.prediction_parameters}
         self._itemsize = structure.dtype.itemsize
 
@@ -44,19 +43,19 @@ class Described(StoredModel):
             return super().passthrough_tensors()
         return [part for part, count in self._extra.items() if count]
 
-    def written_architecture(self, recipe: Recipe) -> Architecture:
+    def written(self, recipe: Recipe) -> ModelSource:
         """Granite is written as Mixtral, and rotating the residual stream unties a tied head."""
         written, rotate = as_written(self), recipe.stages.rotate
         if rotate and rotate.residual and not residual_obstacle(self):
             rotation = Rotation(self.architecture.hidden_size, rotate.seed)
             written = Rotated(written, rotation, False, rotate.seed, self.architecture.skeleton.device)
-        return written.architecture
+        return written
 
     def predicted_size(self, plan: Plan) -> int:
         is_local = has_weights(self.checkpoint)
         itemsize = self.checkpoint.dtype.itemsize if is_local else self._itemsize
         passthrough = passthrough_size(self) if is_local else sum(self._extra.values()) * itemsize
-        return language_model_size(self.written_architecture(plan.recipe), plan, itemsize) + passthrough
+        return language_model_size(self.written(plan.recipe).architecture, plan, itemsize) + passthrough
 
 
 def current_size(structure: Structure) -> int | None:
@@ -101,7 +100,7 @@ def declared_schemes(structure: Structure) -> dict[str, Scheme]:
         module = name.removesuffix(".weight")
         if tensor.ndim == 3 and not architecture.refusal:
             # By its up projection: a config that excepts the router as "gate" does not mean gate_proj.
-            module = f"{disk_name(architecture, name).rpartition('.')[0]}.0.{architecture.family.projections[1]}"
+            module = f"{disk_name(architecture, name).rpartition('.')[0]}.0.{architecture.family.projections[-2]}"
         is_head = name == f"{HEAD}.weight"  # which engines quantize only if it is named
         if (is_head or _is_layer_matrix(name, tensor)) and (
             scheme := layout.declared(quantization, module, not is_head)

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag, pad, silu
+from torch.nn.functional import embedding_bag, pad
 
 from moequant.kernels import cpu_layout
+from moequant.kernels.activation import SWIGLU, Activation
 from moequant.kernels.cpu_layout import ROW_MULTIPLE, shuffle_columns
 from moequant.kernels.slots import Slots, Turns, in_place
 from moequant.schemes.packing import PackedWeight
@@ -76,8 +77,8 @@ class _Matrices(nn.Module):
 
     def direct(self, inputs: Sequence[Tensor], experts: Sequence[int]) -> Tensor:
         """Each contiguous bf16 input [T_e, K] times its expert's matrix, joined as [sum of T_e, N]."""
-        product, operands = torch._weight_int4pack_mm_for_cpu, self._operands
-        parts = [product(x, *operands[expert]) for x, expert in zip(inputs, experts, strict=True)]
+        matmul, operands = torch._weight_int4pack_mm_for_cpu, self._operands
+        parts = [matmul(x, *operands[expert]) for x, expert in zip(inputs, experts, strict=True)]
         out = cpu_layout.join_nibbles(torch.cat(parts) if len(parts) > 1 else parts[0], self.bits, self.width)
         return out[:, : self.rows] if self._padding else out
 
@@ -111,12 +112,12 @@ class CpuLinear(nn.Module):
         self.register_buffer("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._product(x, self.matrix.direct_tokens(x.dtype))
+        return self._matmul(x, self.matrix.direct_tokens(x.dtype))
 
     def every_way(self, x: Tensor) -> Iterator[Tensor]:
-        return (self._product(x, limit) for limit in (self.matrix.direct_tokens(x.dtype), 0))
+        return (self._matmul(x, limit) for limit in (self.matrix.direct_tokens(x.dtype), 0))
 
-    def _product(self, x: Tensor, direct_tokens: int) -> Tensor:
+    def _matmul(self, x: Tensor, direct_tokens: int) -> Tensor:
         matrix, bias = self.matrix, self.bias
         if x.shape[-1] != matrix.columns:
             raise ValueError(f"A weight of {matrix.columns} columns cannot take an input of shape {list(x.shape)}.")
@@ -129,15 +130,16 @@ class CpuLinear(nn.Module):
 
 
 class CpuExperts(nn.Module):
-    """SwiGLU experts: gate_up is [E, 2I, H] with the gate's rows first, and down is [E, H, I]."""
+    """Takes the arguments of `ReferenceExperts`."""
 
     kernel = "cpu"
 
-    def __init__(self, gate_up: PackedWeight, down: PackedWeight) -> None:
+    def __init__(self, gate_up: PackedWeight, down: PackedWeight, activation: Activation = SWIGLU) -> None:
         super().__init__()
-        self.down = _Matrices(down)
+        self.down, self.activation = _Matrices(down), activation
         # With their rows shuffled, gate and up give the dequantized down its input in the order that it takes.
-        rows = shuffle_columns(torch.arange(gate_up.shape[1], device="cpu").view(2, -1), self.down.groups).flatten()
+        rows = torch.arange(gate_up.shape[1], device="cpu").view(activation.projections, -1)
+        rows = shuffle_columns(rows, self.down.groups).flatten()
         words, scales = (each.index_select(1, rows) for each in (gate_up.words, gate_up.scales))
         self.gate_up = _Matrices(PackedWeight(words, scales, gate_up.bits))
 
@@ -181,7 +183,7 @@ class CpuExperts(nn.Module):
                 if (count := load[expert]) > direct_tokens:
                     order.append(pairs[expert])
                     x = shuffled.index_select(0, pad(pairs[expert] // top_k, (0, -count % _TOKEN_MULTIPLE)))
-                    inner = _swiglu(self.gate_up.dequantized(x, slot))
+                    inner = self.activation(self.gate_up.dequantized(x, slot))
                     answers[start : start + count] = self.down.dequantized(inner, slot)[:count]
                     start += count
         places = torch.cat(order).argsort().view(ids.shape)
@@ -190,13 +192,8 @@ class CpuExperts(nn.Module):
 
     def _direct(self, inputs: Sequence[Tensor], experts: list[int], counts: list[int]) -> Tensor:
         down = self.down
-        inner = shuffle_columns(_swiglu(self.gate_up.direct(inputs, experts)), down.group_size)
+        inner = shuffle_columns(self.activation(self.gate_up.direct(inputs, experts)), down.group_size)
         return down.direct(inner.split_with_sizes(counts), experts)
-
-
-def _swiglu(gate_and_up: Tensor) -> Tensor:
-    gate, up = gate_and_up.chunk(2, 1)
-    return silu(gate).mul_(up)
 
 
 def _usable_group_size(weight: PackedWeight) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moequant.kernels.activation import SWIGLU, Activation
 from moequant.kernels.reference import ReferenceExperts, ReferenceLinear
 from moequant.kernels.routing import Routing, route
 from moequant.schemes.packing import PackedWeight
@@ -18,7 +19,7 @@ PROBE_TOKENS = (1, 5, 19)
 _verdicts: Verdicts = {}
 
 
-def prepare_experts(gate_up: PackedWeight, down: PackedWeight) -> nn.Module:
+def prepare_experts(gate_up: PackedWeight, down: PackedWeight, activation: Activation = SWIGLU) -> nn.Module:
     """A module from hidden [T, H], ids [T, k] and weights [T, k] to [T, H]. gate_up is [E, 2I, H], down [E, H, I]."""
 
     def probe(tokens: int) -> tuple[Tensor, ...]:
@@ -31,7 +32,7 @@ def prepare_experts(gate_up: PackedWeight, down: PackedWeight) -> nn.Module:
             weights.to(down.words.device),
         )
 
-    return _prepare("Experts", ReferenceExperts, (gate_up, down), probe)
+    return _prepare("Experts", ReferenceExperts, (gate_up, down, activation), probe)
 
 
 def prepare_linear(weight: PackedWeight, bias: Tensor | None = None) -> nn.Module:
@@ -105,7 +106,8 @@ def _prepare(
         built.append(module)
 
     formats = [(x.shape, x.scales.dtype, x.bits, x.group_size) for x in arguments if isinstance(x, PackedWeight)]
-    if not _passes(kind.lower(), (device, arguments[-1] is None, *formats), check):
+    variant = "bias" if isinstance(arguments[-1], Tensor) else arguments[-1]  # or None, or the experts' activation
+    if not _passes(kind.lower(), (device, variant, *formats), check):
         return reference(*arguments)
     return built[0] if built else _backend(device, kind)(*arguments)
 

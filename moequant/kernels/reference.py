@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 
+from moequant.kernels.activation import SWIGLU, Activation
 from moequant.kernels.slots import Slots, in_place
 from moequant.schemes.packing import PackedWeight
 
@@ -33,13 +34,13 @@ class ReferenceLinear(nn.Module):
 
 
 class ReferenceExperts(nn.Module):
-    """SwiGLU experts: gate_up is [E, 2I, H] with the gate's rows first, and down is [E, H, I]."""
+    """gate_up is [E, 2I, H] with the gate's rows first, or [E, I, H] without a gate. down is [E, H, I]."""
 
     kernel = "reference"
 
-    def __init__(self, gate_up: PackedWeight, down: PackedWeight) -> None:
+    def __init__(self, gate_up: PackedWeight, down: PackedWeight, activation: Activation = SWIGLU) -> None:
         super().__init__()
-        self.gate_up, self.down = ReferenceLinear(gate_up), ReferenceLinear(down)
+        self.gate_up, self.down, self.activation = ReferenceLinear(gate_up), ReferenceLinear(down), activation
 
     def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor, slots: Slots | None = None) -> Tensor:
         """The weighted sum [T, H] of each token's experts, from hidden [T, H], ids [T, k] and weights [T, k]."""
@@ -47,6 +48,6 @@ class ReferenceExperts(nn.Module):
         for turn in slots.turns(slots.needed) if slots else in_place(ids.unique().tolist()):
             for expert, slot in turn.items():
                 token, rank = torch.where(ids == expert)
-                gate, up = ReferenceLinear(self.gate_up.weight[slot])(hidden[token].float()).chunk(2, dim=-1)
-                answers[token, rank] = ReferenceLinear(self.down.weight[slot])(silu(gate) * up).float()
+                neurons = self.activation(ReferenceLinear(self.gate_up.weight[slot])(hidden[token].float()))
+                answers[token, rank] = ReferenceLinear(self.down.weight[slot])(neurons).float()
         return answers.mul_(weights[..., None].float()).sum(1).to(hidden.dtype)

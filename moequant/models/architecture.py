@@ -3,7 +3,7 @@
 import copy
 import re
 import sys
-from dataclasses import replace
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,8 +14,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeTopKRouter
 
 from moequant.errors import MoequantError, brief
-from moequant.models.families import FAMILIES, FEED_FORWARD_NORM, SITES, VALUES, Family, Site, unlisted_family
+from moequant.kernels.activation import SWIGLU, Activation
+from moequant.models.families import FAMILIES, VALUES, Family, unlisted_family
 from moequant.models.input_scaled import InputScaledBlock
+from moequant.models.wiring import ExpertMLP, LayerSpec, Site
 
 # By the ends of a config's keys. Far past any real model, and short of what would take minutes to build or to list.
 _LIMITS = {
@@ -29,9 +31,8 @@ _WAYS_TO_RUN = (
     *("return_dict", "output_attentions", "output_hidden_states"),
 )
 _ROUTED = re.compile("expert|router", re.IGNORECASE)  # in the name of a module
-# How transformers marks experts that are not plain SwiGLU, with each flag's plain value and what the other means.
+# How transformers marks experts that are not plain, with each flag's plain value and what the other means.
 _PLAIN_EXPERTS = {
-    "has_gate": (True, "no gate"),
     "has_bias": (False, "biases"),
     "is_concatenated": (True, "gate and up interleaved"),
     "has_post_expert_norm": (False, "a norm on their output"),
@@ -78,7 +79,8 @@ class Architecture:
         self.context: int = getattr(self.config, "max_position_embeddings", sys.maxsize) or 0  # in tokens
         self._require_usable_settings()
         self.router = self._find_router(layer)
-        self.gate_up, self.down = f"{self.experts}.gate_up_proj", f"{self.experts}.down_proj"
+        self.gate_up = f"{self.experts}.{'gate_up_proj' if traits.activation.gated else 'up_proj'}"
+        self.down = f"{self.experts}.down_proj"
 
     def build(self, dtype: torch.dtype = torch.float32) -> Any:
         """A fresh transformers model with no storage behind its tensors."""
@@ -96,26 +98,19 @@ class Architecture:
             raise MoequantError(f"transformers cannot build {self.name} as a language model: {reason}") from error
         return model.eval().requires_grad_(False)
 
-    def sites(self, index: int) -> list[Site]:
-        """The activations of one layer that a quantized matrix may read."""
-        if not self.family.listed:
-            return []
-        # A shared expert may have a width of zero, and then has nothing to quantize.
-        layer = self.layers[index]
-        empty = {name.removesuffix(".weight") for name, weight in layer.named_parameters() if not weight.numel()}
-        modules = dict(layer.named_modules()).keys() - empty
-
-        def present(*names: str) -> tuple[str, ...]:
-            named = (name.format(block=self.block, router=self.router) for name in names)
-            return tuple(name for name in named if name in modules)
-
-        sites = [
-            Site(next(iter(present(site.prev_op or "none")), None), present(*site.linears), present(*site.unquantized))
-            for site in SITES
+    @cached_property
+    def specs(self) -> list[LayerSpec]:
+        """The wiring of each layer."""
+        experts = ExpertMLP(self.num_experts, self.expert_width, self.family.activation)
+        return [
+            LayerSpec(self._sites(layer), experts if index in self.moe_layers else None)
+            for index, layer in enumerate(self.layers)
         ]
-        if getattr(self.config, "clip_qkv", None):  # clipped values do not commute with a scale or a rotation
-            sites = [replace(site, prev_op=None) if site.prev_op == VALUES else site for site in sites]
-        return [site for site in sites if site.linears or site.prev_op == FEED_FORWARD_NORM]
+
+    @cached_property
+    def non_layer_tensors(self) -> dict[str, torch.Tensor]:
+        """With shapes and no storage, by transformers' full name."""
+        return {name: each for name, each in self.skeleton.state_dict().items() if not name.startswith("model.layers.")}
 
     def prev_op_rows(self, index: int, site: Site) -> torch.Tensor:
         """For each channel of a site, the row of its prev_op that it comes from. Query heads share value heads."""
@@ -128,8 +123,25 @@ class Architecture:
 
     def dense_shapes(self, index: int) -> dict[str, torch.Size]:
         """The matrices of one layer that `--dense-bits` covers, by module."""
-        linears = [reader for site in self.sites(index) for reader in site.linears]
-        return {reader: self.layers[index].get_parameter(f"{reader}.weight").shape for reader in linears}
+        linears = [linear for site in self.specs[index].sites for linear in site.linears]
+        return {linear: self.layers[index].get_parameter(f"{linear}.weight").shape for linear in linears}
+
+    def _sites(self, layer: nn.Module) -> tuple[Site, ...]:
+        # A shared expert may have a width of zero, and then has nothing to quantize.
+        empty = {name.removesuffix(".weight") for name, weight in layer.named_parameters() if not weight.numel()}
+        modules = dict(layer.named_modules()).keys() - empty
+        # Clipped values do not commute with a scale or a rotation.
+        foldable = modules - {VALUES} if getattr(self.config, "clip_qkv", None) else modules
+
+        def present(names: tuple[str, ...]) -> tuple[str, ...]:
+            named = (name.format(block=self.block, router=self.router) for name in names)
+            return tuple(name for name in named if name in modules)
+
+        sites = []
+        for site in self.family.sites:
+            prev_op = next((name for name in present((site.prev_op or "none",)) if name in foldable), None)
+            sites.append(Site(prev_op, present(site.linears), present(site.unquantized), site.feeds))
+        return tuple(site for site in sites if site.linears or site.feeds == "mlp")
 
     def _parse(self, config: dict[str, Any], model_type: str) -> Any:
         if model_type not in CONFIG_MAPPING:
@@ -189,17 +201,18 @@ class Architecture:
         raise MoequantError(f"{self.name} is not supported: no router beside its experts has just one row for each")
 
     def _require_plain_experts(self, experts: nn.Module, model_type: str) -> None:
-        odd = [fault for flag, (plain, fault) in _PLAIN_EXPERTS.items() if getattr(experts, flag, plain) != plain]
-        if getattr(getattr(experts, "_apply_gate", None), "__name__", "") != "_default_apply_gate":
+        activation = self._traits.activation
+        flags = {"has_gate": (activation.gated, "no gate" if activation.gated else "a gate")} | _PLAIN_EXPERTS
+        odd = [fault for flag, (plain, fault) in flags.items() if getattr(experts, flag, plain) != plain]
+        gate = getattr(getattr(experts, "_apply_gate", None), "__name__", "")
+        if activation == SWIGLU and gate != "_default_apply_gate":  # it may clamp beyond the values that are tried
             odd.append("a gate of its own")
-        if (activation := getattr(experts, "act_fn", None)) is not None and not _is_silu(activation):
-            odd.append("not SiLU")
-        if activation is None and not odd:
-            odd.append("an activation of their own")
+        if not odd and not _computes(experts, activation):
+            odd.append("another activation")
         if odd:
             raise MoequantError(
                 f"{self.name} ({model_type}) is not supported: moequant calibrates, writes and runs only plain "
-                f"SwiGLU experts, and these differ ({', '.join(odd)})"
+                f"{activation.name} experts, and these differ ({', '.join(odd)})"
             )
 
     def _unlisted(self, model_type: str) -> Family:
@@ -217,10 +230,11 @@ class Architecture:
         return family
 
 
-def _is_silu(activation: Any) -> bool:
-    """By what it computes: it may be a module or a function, under any name."""
-    inputs = torch.linspace(-20, 20, 41, device="cpu")
+def _computes(experts: Any, activation: Activation) -> bool:
+    """Judged by results: transformers' activation may be a module or a function, under any name."""
+    inputs = torch.linspace(-20, 20, 41, device="cpu").repeat(1, activation.projections)
     try:
-        return torch.allclose(activation(inputs), nn.functional.silu(inputs))
-    except (RuntimeError, TypeError):  # it has weights of its own, or takes other inputs
+        actual = experts._apply_gate(inputs) if activation.gated else experts.act_fn(inputs)
+        return torch.allclose(actual, activation(inputs))
+    except (AttributeError, RuntimeError, TypeError):  # it has none, has weights of its own, or takes other inputs
         return False

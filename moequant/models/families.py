@@ -1,7 +1,38 @@
 """What differs between model families and cannot be read off transformers' own modules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from moequant.kernels.activation import SWIGLU, Activation
+from moequant.models.wiring import Site
+
+OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "down_proj")  # the matrices whose output is added to the residual stream
+VALUES = "self_attn.v_proj"
+_MLPS = ("{block}", "{block}.shared_expert", "{block}.shared_experts")
+
+# Of layers that are norm, attention, add, norm, gated MLPs, add. A layer has those entries whose modules it has.
+_PRE_NORM_SITES = (
+    Site(
+        "input_layernorm",
+        (
+            *(f"self_attn.{name}" for name in ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa")),
+            *(f"linear_attn.in_proj_{name}" for name in ("qkvz", "qkv", "z")),
+        ),
+        unquantized=tuple(f"linear_attn.in_proj_{name}" for name in ("ba", "b", "a")),
+        feeds="attention",
+    ),
+    Site("self_attn.q_a_layernorm", ("self_attn.q_b_proj",)),
+    Site("self_attn.kv_a_layernorm", ("self_attn.kv_b_proj",)),
+    Site(VALUES, ("self_attn.o_proj",)),
+    Site(None, ("linear_attn.out_proj",)),
+    Site(
+        "post_attention_layernorm",
+        tuple(f"{mlp}.{name}" for mlp in _MLPS for name in ("gate_proj", "up_proj")),
+        unquantized=("{router}", "{block}.shared_expert_gate"),
+        feeds="mlp",
+    ),
+    *(Site(f"{mlp}.up_proj", (f"{mlp}.down_proj",)) for mlp in _MLPS),
+)
 
 
 @dataclass(frozen=True)
@@ -9,7 +40,7 @@ class Family:
     name: str
     # Pairs of (transformers' name, the name on disk) for parts of a decoder layer.
     renames: tuple[tuple[str, str], ...] = ()
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of one expert, on disk
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # of one expert, on disk; down is last
     fused: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")  # of all experts at once, on disk
     norm_offset: float = 0.0  # its norms multiply by (offset + weight)
     gated_attention: bool = False  # each channel of attention's output is gated, so values cannot be rotated
@@ -21,8 +52,10 @@ class Family:
     native_type: str | None = None  # the transformers class that runs it, if not its own model_type
     native_defaults: tuple[tuple[str, Any], ...] = ()  # its config's defaults, where that class has others
     softmax_router: bool = False  # in place of that class's own router
-    # Its layers are norm, attention, add, norm, experts, add, wired as SITES says. Folds rely on it.
-    listed: bool = True
+    activation: Activation = SWIGLU  # of the routed experts
+    sites: tuple[Site, ...] = _PRE_NORM_SITES
+    adds_to_residual: bool = True  # nothing, such as a norm, lies between a block's last matmul and the residual stream
+    listed: bool = True  # in FAMILIES: how it routes, and how engines load it, is known
 
 
 _MIXTRAL_RENAMES = (("mlp.", "block_sparse_moe."),)
@@ -68,49 +101,7 @@ FAMILIES = {
 
 def unlisted_family(model_type: str, disk_patterns: str) -> Family | None:
     """A family that is not in the table, if transformers' loading rules know its experts one by one."""
+    unknown = Family(model_type, sites=(), adds_to_residual=False, listed=False)
     if "experts.*.w1." in disk_patterns:
-        return Family(model_type, _MIXTRAL_RENAMES, _MIXTRAL_PROJECTIONS, listed=False)
-    if "experts.*.gate_proj." in disk_patterns:
-        return Family(model_type, listed=False)
-    return None
-
-
-@dataclass(frozen=True)
-class Site:
-    """An activation inside a layer: what makes it, and every matrix that reads it.
-
-    Dividing the prev_op's channels by a scale and multiplying the readers' columns by it changes nothing.
-    """
-
-    prev_op: str | None  # a norm, or a matrix whose rows make the channels; None if nothing can take a scale
-    linears: tuple[str, ...]  # quantized under --dense-bits
-    unquantized: tuple[str, ...] = ()  # read it too, but are never quantized
-
-
-OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "down_proj")  # the matrices whose output is added to the residual stream
-ATTENTION_NORM = "input_layernorm"
-VALUES = "self_attn.v_proj"
-FEED_FORWARD_NORM = "post_attention_layernorm"  # the router and the routed experts read this site too
-_MLPS = ("{block}", "{block}.shared_expert", "{block}.shared_experts")
-
-# One table serves every listed family: a layer has those entries whose modules it has.
-SITES = (
-    Site(
-        ATTENTION_NORM,
-        (
-            *(f"self_attn.{name}" for name in ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa")),
-            *(f"linear_attn.in_proj_{name}" for name in ("qkvz", "qkv", "z")),
-        ),
-        unquantized=tuple(f"linear_attn.in_proj_{name}" for name in ("ba", "b", "a")),
-    ),
-    Site("self_attn.q_a_layernorm", ("self_attn.q_b_proj",)),
-    Site("self_attn.kv_a_layernorm", ("self_attn.kv_b_proj",)),
-    Site(VALUES, ("self_attn.o_proj",)),
-    Site(None, ("linear_attn.out_proj",)),
-    Site(
-        FEED_FORWARD_NORM,
-        tuple(f"{mlp}.{name}" for mlp in _MLPS for name in ("gate_proj", "up_proj")),
-        unquantized=("{router}", "{block}.shared_expert_gate"),
-    ),
-    *(Site(f"{mlp}.up_proj", (f"{mlp}.down_proj",)) for mlp in _MLPS),
-)
+        return replace(unknown, renames=_MIXTRAL_RENAMES, projections=_MIXTRAL_PROJECTIONS)
+    return unknown if "experts.*.gate_proj." in disk_patterns else None

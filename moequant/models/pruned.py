@@ -2,17 +2,15 @@
 
 import copy
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moequant.checkpoint.reader import Weight
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
-from moequant.models.stored import StoredModel
-from moequant.system.devices import HOST
+from moequant.models.source import ModelSource, ModelView
 
 PRUNING_LIMIT = 0.75
 _COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -56,22 +54,15 @@ def experts_to_drop(architecture: Architecture, fraction: float) -> int:
     return count
 
 
-class Pruned(StoredModel):
+class Pruned(ModelView):
     """The config and the other tensors of the smaller model. Layers are read whole, to be scored and then `cut`."""
 
-    def __init__(self, whole: StoredModel, dropped: int) -> None:
-        self.whole, self.checkpoint = whole, whole.checkpoint
-        self.config = _with_experts(whole.config, whole.architecture.num_experts - dropped)
-        self.architecture = Architecture(self.config, self.checkpoint.name)
+    def __init__(self, inner: ModelSource, dropped: int) -> None:
+        super().__init__(inner, _with_experts(inner.config, inner.architecture.num_experts - dropped))
 
-    def non_layer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
-        return self.whole.non_layer(skip)
-
-    def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
-        return self.whole.layer(index, device)
-
-    def used_tensors(self) -> set[str]:
-        return self.whole.used_tensors()
+    @property
+    def unpruned(self) -> ModelSource:
+        return self.inner
 
     def passthrough_tensors(self) -> list[str]:
         """Without the multi-token-prediction layers. The one count in the config is theirs too, and no longer fits."""
@@ -79,7 +70,7 @@ class Pruned(StoredModel):
         depth = len(self.architecture.layers)
         return [
             name
-            for name in self.whole.passthrough_tensors()
+            for name in self.inner.passthrough_tensors()
             if not (found := is_draft(name)) or int(found["index"] or depth) < depth
         ]
 

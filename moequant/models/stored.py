@@ -8,15 +8,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from moequant.checkpoint.reader import Checkpoint, Weight, is_finite
+from moequant.checkpoint.reader import Checkpoint, Weight
 from moequant.checkpoint.stale_config import HEADS, PREFIXES, has_own_head
 from moequant.errors import MoequantError
 from moequant.formats.fp8 import RUN_TIME_SCALE
 from moequant.models.architecture import Architecture
+from moequant.models.source import ModelSource
 from moequant.schemes.packing import PackedWeight
 from moequant.system.devices import HOST
-
-EMBEDDING = "model.embed_tokens.weight"
 
 
 def disk_name(architecture: Architecture, name: str) -> str:
@@ -32,17 +31,13 @@ def expert_modules(architecture: Architecture, expert: int) -> list[str]:
     return [f"{experts}{expert}.{projection}" for projection in architecture.family.projections]
 
 
-class StoredModel:
-    """Experts come back stacked, as gate_up [E, 2I, H] (gate first) and down [E, H, I]. Packed weights stay packed."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
-        self.config = checkpoint.config
-        self.architecture = Architecture(self.config, checkpoint.name)
+class StoredModel(ModelSource):
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture | None = None) -> None:
+        self.checkpoint, self.config = checkpoint, checkpoint.config
+        self.architecture = architecture or Architecture(self.config, checkpoint.name)
 
     @cached_property
     def prefix(self) -> str:
-        """What precedes "layers.0." on disk."""
         for prefix in PREFIXES:
             if any(name.startswith(f"{prefix}layers.0.") for name in self.checkpoint.tensors.entries):
                 return prefix
@@ -51,23 +46,8 @@ class StoredModel:
         found = f"its own are named like {example}" if example else "its files hold none at all"
         raise MoequantError(f"{self.checkpoint.name} has no tensors under model.layers.0; {found}")
 
-    @cached_property
-    def non_layer_names(self) -> dict[str, str]:
-        """The embedding, the final norm and an untied head: transformers' full name, and that on disk."""
-        skeleton = self.architecture.skeleton
-        head_prefix = "language_model." if self.prefix.startswith("language_model.") else ""
-        return {
-            name: self.prefix + name.removeprefix("model.") if name.startswith("model.") else head_prefix + name
-            for name in skeleton.state_dict()
-            if not name.startswith("model.layers.") and not (name == "lm_head.weight" and self.is_tied)
-        }
-
-    @property
-    def is_tied(self) -> bool:
-        return bool(self.architecture.config.tie_word_embeddings)
-
     def non_layer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
-        shapes = self.architecture.skeleton.state_dict()
+        shapes = self.architecture.non_layer_tensors
         return {
             name: self._read(disk, shapes[name].shape)
             for name, disk in self.non_layer_names.items()
@@ -75,7 +55,6 @@ class StoredModel:
         }
 
     def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
-        """Every tensor of one decoder layer, by its name within the layer. Plain experts are read onto `device`."""
         weights: dict[str, Weight] = {}
         for name, expected in self.architecture.layers[index].state_dict().items():
             names = self._layer_names(index, name)
@@ -97,23 +76,7 @@ class StoredModel:
         assert isinstance(weight, Tensor)
         return weight
 
-    def source_head(self) -> Tensor:
-        """The untied output head of a model that is to be quantized."""
-        head = self.non_layer(skip=(EMBEDDING,))["lm_head.weight"]
-        assert isinstance(head, Tensor)
-        return head
-
-    def source_layer(self, index: int, device: torch.device = HOST) -> dict[str, Tensor]:
-        """A layer that is to be quantized, whose weights must be plain and finite."""
-        weights = {}
-        for name, weight in self.layer(index, device).items():
-            if not isinstance(weight, Tensor) or not is_finite(weight):
-                raise MoequantError(f"{name} in layer {index} of the source holds NaN or infinity")
-            weights[name] = weight
-        return weights
-
     def used_tensors(self) -> set[str]:
-        """The tensors on disk that the language model is made of. Fails if it lacks any."""
         names, parts_of = list(self.non_layer_names.values()), self.checkpoint.parts
         for index, layer in enumerate(self.architecture.layers):
             for name, expected in layer.state_dict().items():  # an empty tensor need not be stored
@@ -149,7 +112,6 @@ class StoredModel:
         return self.is_tied and (is_packed or has_own_head(checkpoint.tensors))
 
     def passthrough_tensors(self) -> list[str]:
-        """The other weights on disk, such as a vision tower or a multi-token-prediction layer."""
         rest = self.checkpoint.tensors.entries.keys() - self.used_tensors()
         companions = {part for name in rest for part in self.checkpoint.parts(name) if part != name}
         has_fp8 = any(entry.is_fp8 for entry in self.checkpoint.tensors.entries.values())
@@ -170,7 +132,7 @@ class StoredModel:
         for fused in (layer + block + architecture.family.fused[is_down], layer + name, layer + renamed):
             if self.checkpoint.parts(fused):
                 return [fused]
-        wanted = slice(2, 3) if is_down else slice(0, 2)
+        wanted = slice(-1, None) if is_down else slice(-1)
         experts = range(architecture.num_experts)
         modules = [module for e in experts for module in expert_modules(architecture, e)[wanted]]
         # transformers also loads them from a block that has its name in memory.

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from moequant.checkpoint.reader import Weight
 from moequant.errors import MoequantError
 from moequant.models.assemble import fill, fill_buffers, route_in_fp32
-from moequant.models.stored import EMBEDDING, StoredModel
+from moequant.models.source import EMBEDDING, ModelSource
 from moequant.system.devices import batch_tokens, compute_dtype, limit_kernel_caches
 
 
@@ -42,14 +43,19 @@ class Layer:
         for rows in batches(hidden, self.device):
             hidden[rows] = self(hidden[rows])
 
+    def record_inputs(self, name: str, record: Callable[[Tensor], None]) -> RemovableHandle:
+        """Hand `record` each batch [n, K] that a module is given."""
+        module = self.module.get_submodule(name)
+        return module.register_forward_pre_hook(lambda _, inputs: record(inputs[0].flatten(0, -2)))
+
 
 class StreamedModel:
     """Rows are windows of equal length with no padding, so one row's masks and positions serve them all."""
 
-    def __init__(self, stored: StoredModel, device: torch.device, *, fp32_routing: bool = True) -> None:
+    def __init__(self, stored: ModelSource, device: torch.device, *, fp32_routing: bool = True) -> None:
         limit_kernel_caches()
         self.stored, self.architecture, self.device = stored, stored.architecture, device
-        self.dtype = compute_dtype(stored.checkpoint.dtype, device)
+        self.dtype = compute_dtype(stored.dtype, device)
         self._fp32_routing = fp32_routing
         self._arguments: dict[tuple[int, int], tuple[tuple[Any, ...], dict[str, Any]]] = {}
         # The shell is the model with its layers bypassed: transformers still does all that lies around them.
@@ -61,7 +67,7 @@ class StreamedModel:
 
     def embed(self, ids: Tensor, hidden: Tensor | None = None) -> Tensor:
         """ids [rows, length] to the first layer's input [rows, length, H], in `hidden` or else in host memory."""
-        weights, stored = self._non_layer(skip=("lm_head.weight",)), self.stored.checkpoint.dtype
+        weights, stored = self._non_layer(skip=("lm_head.weight",)), self.stored.dtype
         # Only the rows that are looked up are widened: the whole table can outweigh a layer.
         fill(self._shell, {EMBEDDING: weights.pop(EMBEDDING)}, stored, stored, self.device)
         fill(self._shell, weights, stored, self.dtype, self.device)
@@ -78,13 +84,13 @@ class StreamedModel:
         blank = self.architecture.layers[index]
         module = copy.deepcopy(blank, {id(self.architecture.skeleton.config): self._shell.config})
         weights = weights or self.stored.layer(index, self.device)
-        fill(module, weights, self.stored.checkpoint.dtype, self.dtype, self.device)
+        fill(module, weights, self.stored.dtype, self.dtype, self.device)
         if self._fp32_routing and index in self.architecture.moe_layers:
             route_in_fp32(module.get_submodule(self.architecture.router))
         return Layer(index, module, partial(self._layer_arguments, index), self.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The last layer's output [rows, length, H] to logits. The head stays loaded until `release_outer`."""
+        """The last layer's output [rows, length, H] to logits. The head stays loaded until `release_non_layer`."""
         if self._shell.lm_head.weight.is_meta:
             self._load_non_layer(skip=() if self.stored.is_tied else (EMBEDDING,))
         self._final = hidden.to(self.device)
@@ -111,11 +117,11 @@ class StreamedModel:
             module.weight = nn.Parameter(module.weight.to("meta"), requires_grad=False)
 
     def _non_layer(self, skip: tuple[str, ...]) -> dict[str, Weight]:
-        stored = self.stored.checkpoint.dtype
+        stored = self.stored.dtype
         return {name: w.to(stored) if isinstance(w, Tensor) else w for name, w in self.stored.non_layer(skip).items()}
 
     def _load_non_layer(self, skip: tuple[str, ...]) -> None:
-        fill(self._shell, self._non_layer(skip), self.stored.checkpoint.dtype, self.dtype, self.device)
+        fill(self._shell, self._non_layer(skip), self.stored.dtype, self.dtype, self.device)
         if self.stored.is_tied and "lm_head.weight" not in skip:
             self._shell.lm_head.weight = self._shell.get_input_embeddings().weight
 

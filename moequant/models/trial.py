@@ -7,7 +7,6 @@ real shapes, what would otherwise show only after its weights had been downloade
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from moequant.checkpoint.reader import Weight
 from moequant.errors import MoequantError, brief
 from moequant.models.architecture import Architecture
-from moequant.models.stored import StoredModel
+from moequant.models.source import ModelSource, ModelView
 from moequant.models.streamed import Layer, StreamedModel
 from moequant.system.devices import HOST, choose_device, compute_dtype
 
@@ -26,18 +25,18 @@ _ROWS, _LENGTH = 3, 8  # a tensor of two rows would pass for the pair that some 
 _SEVERAL_OUTPUTS = "its layers return more than the residual stream, and moequant carries nothing else between them"
 
 
-def require_streamable(architecture: Architecture) -> None:
-    obstacle = _obstacle(architecture, HOST)
+def require_streamable(model: ModelSource) -> None:
+    architecture, obstacle = model.architecture, _obstacle(model, HOST)
     if obstacle and (device := choose_device()).type != "cpu":  # an installed kernel may run on a GPU alone
-        obstacle = _obstacle(architecture, device)
+        obstacle = _obstacle(model, device)
     if obstacle:
         raise MoequantError(f"{architecture.name} ({architecture.config.model_type}) is not supported: {obstacle}")
 
 
-def _obstacle(architecture: Architecture, device: torch.device) -> str | None:
+def _obstacle(model: ModelSource, device: torch.device) -> str | None:
     try:
         with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"), _NoMatmuls():
-            _stream(_Blank(architecture, device), device)
+            _stream(_Blank(model, device), device)
     except MoequantError as error:
         return str(error)
     return None
@@ -93,25 +92,27 @@ def _attempt(part: str, circumstance: str = "") -> Iterator[None]:
         raise MoequantError(f"in a trial run, {part} fails{circumstance} ({brief(error)})") from error
 
 
-class _Blank(StoredModel):
+class _Blank(ModelView):
     """Each weight is a single zero, spread to its shape."""
 
-    def __init__(self, architecture: Architecture, device: torch.device) -> None:
-        self.architecture, self._zero = architecture, torch.zeros((), device=device)
-        self._dtype = compute_dtype(torch.bfloat16, device)  # so that no cast gives a weight storage
-        self.checkpoint = SimpleNamespace(dtype=self._dtype)  # type: ignore[assignment]
+    def __init__(self, inner: ModelSource, device: torch.device) -> None:
+        super().__init__(inner)
+        self._zero = torch.zeros((), device=device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return compute_dtype(torch.bfloat16, self._zero.device)  # so that no cast gives a weight storage
 
     def non_layer(self, skip: Iterable[str] = ()) -> dict[str, Weight]:
-        tensors = self.architecture.skeleton.state_dict()
-        wanted = (name for name in tensors if not name.startswith("model.layers.") and name not in skip)
-        return self._zeros({name: tensors[name] for name in wanted})
+        tensors = self.architecture.non_layer_tensors
+        return self._zeros({name: tensor for name, tensor in tensors.items() if name not in skip})
 
     def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
         return self._zeros(self.architecture.layers[index].state_dict())
 
     def _zeros(self, tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
         return {
-            name: self._zero.to(self._dtype if tensor.is_floating_point() else tensor.dtype).expand(tensor.shape)
+            name: self._zero.to(self.dtype if tensor.is_floating_point() else tensor.dtype).expand(tensor.shape)
             for name, tensor in tensors.items()
         }
 

@@ -3,12 +3,12 @@
 from moequant.models.architecture import Architecture
 from moequant.models.deepseek_moe import DeepseekAsQwen2
 from moequant.models.granite import GraniteAsMixtral
-from moequant.models.stored import StoredModel
+from moequant.models.source import ModelSource
 
 _NEVER_TIED_IN_SGLANG = ("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "glm4_moe")
 
 
-def as_written(source: StoredModel) -> StoredModel:
+def as_written(source: ModelSource) -> ModelSource:
     """The source, in the family that its quantized copy is written as."""
     view = {"granitemoe": GraniteAsMixtral, "deepseek": DeepseekAsQwen2}.get(source.config["model_type"])
     return view(source) if view else source

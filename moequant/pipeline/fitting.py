@@ -7,7 +7,6 @@ from moequant.checkpoint.hub import read_json
 from moequant.checkpoint.output import OutputFolder
 from moequant.errors import MoequantError
 from moequant.formats.targets import Scheme
-from moequant.models.pruned import Pruned
 from moequant.models.streamed import StreamedModel
 from moequant.pipeline.job import Job
 from moequant.pipeline.resources import can_overlap
@@ -58,7 +57,7 @@ def _measure(job: Job, folder: OutputFolder, progress: Progress) -> Losses:
         for part in choice.parts
         if (packed := list(filter(None, choice.sizes)))
     }
-    whole = job.model.whole if isinstance(job.model, Pruned) else job.model
+    whole = job.model.unpruned
     ids = spread_rows(job.ids, PROBED_TOKENS * whole.architecture.hidden_size)
     backprop = Backprop(StreamedModel(whole, job.device), ids, folder, job.ranks, can_overlap(job), progress)
     return measure_losses(backprop, schemes, job.plan.recipe.stages)

@@ -19,6 +19,7 @@ from moequant.formats.fp8 import quantization_name
 from moequant.formats.targets import describe_schemes
 from moequant.models.pruned import Pruned
 from moequant.models.rotated import Rotated, channels_by_gain, residual_obstacle, values_obstacle
+from moequant.models.source import ModelSource
 from moequant.models.stored import StoredModel
 from moequant.models.trial import require_streamable
 from moequant.models.written import as_written
@@ -35,7 +36,7 @@ _HELD_BACK_ROWS = 2
 
 @dataclass(frozen=True)
 class Job:
-    model: StoredModel
+    model: ModelSource
     plan: Plan
     recipe_name: str
     data: list[Windows]
@@ -113,7 +114,7 @@ class Job:
         return self.manifest() | {"config": source.config, "weights": changed, "budget": budget} | machine
 
 
-def open_source(name: str | Path) -> StoredModel:
+def open_source(name: str | Path) -> ModelSource:
     """The model to quantize, checked from its config before any weight is fetched."""
     checkpoint = Checkpoint(name)
     if checkpoint.is_quantized:
@@ -123,12 +124,12 @@ def open_source(name: str | Path) -> StoredModel:
             "local copy's config.json"
         )
     source = as_written(StoredModel(checkpoint))
-    require_streamable(source.architecture)
+    require_streamable(source)
     return source
 
 
 def prepare_job(
-    source: StoredModel,
+    source: ModelSource,
     plan: Plan,
     recipe_name: str,
     data: str | Path | Sequence[str | Path] | None,
@@ -161,8 +162,8 @@ def prepare_job(
     windows, held_back = ranks.from_first(lambda: _calibration_data(reader, sources, plan, progress))
     if source.checkpoint.has_tokenizer:
         source.checkpoint.tokenizer(trust_remote_code)  # the final check needs it: fail now, not after the run
-    if plan.recipe.stages.refit and not source.architecture.family.listed:
-        progress.warn(f"nothing is refitted: {source.architecture.family.name} is not a listed family")
+    if plan.recipe.stages.refit and not (family := source.architecture.family).adds_to_residual:
+        progress.warn(f"nothing is refitted: {family.name} is not known to add its outputs to the residual stream")
         plan = replace(plan, recipe=plan.recipe.with_stages(refit=None))
     model, rotation = _rotated(source, plan, chosen, progress)
     if plan.dropped:
@@ -210,8 +211,8 @@ def _public_name(source: str) -> str:
 
 
 def _rotated(
-    source: StoredModel, plan: Plan, device: torch.device, progress: Progress
-) -> tuple[StoredModel, Rotation | None]:
+    source: ModelSource, plan: Plan, device: torch.device, progress: Progress
+) -> tuple[ModelSource, Rotation | None]:
     if not (rotate := plan.recipe.stages.rotate):
         return source, None
     residual, values = rotate.residual, rotate.values and plan.quantizes_dense  # unquantized values gain nothing

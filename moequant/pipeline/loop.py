@@ -25,7 +25,7 @@ from moequant.planning.plan import make_budget, make_plan
 from moequant.recipe import DEFAULT_RECIPE, load_recipe
 from moequant.schemes.packing import PackedWeight
 from moequant.solver.head import solve_head
-from moequant.solver.layer import quantized_sites, solve_layer
+from moequant.solver.layer import LayerState, quantized_sites, solve_layer
 from moequant.system.numerics import pinned_numerics
 from moequant.system.overlap import Background
 from moequant.system.progress import MUTE, SILENT, Progress
@@ -126,10 +126,9 @@ def _quantize_layers(
                 sites = quantized_sites(architecture, index, plan)
                 replay = stream.replay(index) if sites else None
                 statistics, fisher = stream.observe(index, weights, sites), stream.fisher(index)
-            solved, report = solve_layer(
-                architecture, index, weights, statistics, fisher, plan, dtype, job.device, ranks, replay
-            )
-            del weights, statistics, fisher, replay  # before another layer is built or read
+            state = LayerState(architecture, index, weights, statistics, fisher, plan, dtype, job.device, ranks, replay)
+            solved, report = solve_layer(state)
+            del state, weights, statistics, fisher, replay  # before another layer is built or read
             if stream:
                 stream.settle(index, solved)
             # A layer may count as done only when the one before it does, and every rank has saved the next one's input.

@@ -8,7 +8,6 @@ import torch
 
 from moequant.calibration.placement import Placement
 from moequant.errors import MoequantError
-from moequant.models.pruned import Pruned
 from moequant.pipeline.job import Job
 from moequant.planning.footprint import output_size
 from moequant.solver.sensitivity import PROBED_TOKENS
@@ -61,8 +60,8 @@ def _activation_sizes(job: Job) -> tuple[int, int]:
     architecture, stages = job.model.architecture, job.plan.recipe.stages
     whole = sum(windows.ids.numel() for windows in job.data) * _token_size(job)
     share = whole // job.ranks.count
-    if not (stages.refit or stages.prune):  # the experts add to the stream itself, or in an unlisted family to a copy
-        return whole + share, 0 if architecture.family.listed else share
+    if not (stages.refit or stages.prune):  # the experts add to the stream itself, or else to a copy
+        return whole + share, 0 if architecture.family.adds_to_residual else share
     shapes = architecture.dense_shapes(architecture.moe_layers[-1]).values()
     attended = share * max(columns for _, columns in shapes) // architecture.hidden_size
     return whole + share, 2 * share + attended
@@ -92,13 +91,15 @@ def disk_needed(job: Job) -> int:
     """The output, and the activations that are saved for resuming, spilled, or kept for the backward pass."""
     architecture, stages = job.model.architecture, job.plan.recipe.stages
     tokens, token_size = sum(windows.ids.numel() for windows in job.data), _token_size(job)
-    swept = max(stages.gradients.tokens_per_channel if stages.gradients else 0, PROBED_TOKENS * bool(job.plan.budget))
-    tape = min(tokens, swept * architecture.hidden_size) * len(architecture.layers) * token_size
+    per_channel = max(
+        stages.gradients.tokens_per_channel if stages.gradients else 0, PROBED_TOKENS * bool(job.plan.budget)
+    )
+    backward = min(tokens, per_channel * architecture.hidden_size) * len(architecture.layers) * token_size
     streams = 2 if stages.refit or stages.prune else 1
     saved = min(2, len(saved_inputs(job))) * streams * tokens * token_size  # one is dropped once the next is written
     placement, (routed, others) = place_activations(job), _activation_sizes(job)
     spilled = job.ranks.count * (routed * (placement.routed == HOST) + others * (placement.streams == HOST))
-    return max(output_size(job.model, job.plan) + saved + spilled, tape)  # the tape is gone before the first shard
+    return max(output_size(job.model, job.plan) + saved + spilled, backward)  # the latter goes before any shard
 
 
 def least_memory(job: Job) -> int:
@@ -114,6 +115,6 @@ def _token_size(job: Job) -> int:
 
 
 def _layer_size(job: Job) -> int:
-    layers = (job.model.whole if isinstance(job.model, Pruned) else job.model).architecture.layers
+    layers = job.model.unpruned.architecture.layers
     elements = max(sum(math.prod(weight.shape) for weight in each.parameters()) for each in layers)
     return elements * job.model.checkpoint.dtype.itemsize

@@ -17,7 +17,8 @@ from moequant.checkpoint.side_files import side_files
 from moequant.checkpoint.tensor_files import INDEX, TensorFiles
 from moequant.formats.quantization_config import quantization_hash
 from moequant.formats.targets import Scheme, Targets
-from moequant.models.stored import EMBEDDING, StoredModel, disk_name, expert_modules
+from moequant.models.source import EMBEDDING, ModelSource
+from moequant.models.stored import disk_name, expert_modules
 from moequant.models.written import needs_head_copy
 from moequant.planning.footprint import stores_head_copy
 from moequant.planning.plan import EXPERTS, HEAD, Plan
@@ -28,7 +29,7 @@ _MARLIN_WIDTH = 64
 
 
 class Writer:
-    def __init__(self, folder: OutputFolder, model: StoredModel, plan: Plan) -> None:
+    def __init__(self, folder: OutputFolder, model: ModelSource, plan: Plan) -> None:
         self._folder, self._model, self._plan = folder, model, plan
         self._architecture = model.architecture
         self._side_files, self.left_behind = side_files(model.checkpoint)
@@ -40,7 +41,7 @@ class Writer:
 
     def write_layer(self, index: int, weights: Mapping[str, Weight]) -> None:
         layer = f"{self._model.prefix}layers.{index}."
-        self._write_shard(index, {layer + name: weight for name, weight in self._matrices(weights)})
+        self._write_shard(index, {layer + name: weight for name, weight in self._matrices(index, weights)})
 
     def write_rest(self, head: PackedWeight | None) -> None:
         """All weights that are in no layer, and the files that make a checkpoint of them.
@@ -103,13 +104,13 @@ class Writer:
         names = architecture.layers[architecture.moe_layers[0]].state_dict()
         return flags + ["--disable-shared-experts-fusion"] * (is_packed and any("shared_" in name for name in names))
 
-    def _matrices(self, weights: Mapping[str, Weight]) -> Iterator[tuple[str, Weight]]:
+    def _matrices(self, index: int, weights: Mapping[str, Weight]) -> Iterator[tuple[str, Weight]]:
         """Each weight under its name on disk, with the experts one by one."""
-        architecture, width = self._architecture, self._architecture.expert_width
+        architecture = self._architecture
         for name, weight in weights.items():
             if name not in (architecture.gate_up, architecture.down):
                 yield disk_name(architecture, name), weight
-        if architecture.down not in weights:
+        if not (experts := architecture.specs[index].experts):
             return
         gate_up, down = weights[architecture.gate_up], weights[architecture.down]
         if isinstance(gate_up, Tensor) and isinstance(down, Tensor) and architecture.family.plain_experts_transposed:
@@ -117,7 +118,7 @@ class Writer:
             return
         for expert in range(architecture.num_experts):
             names = (f"{module}.weight" for module in expert_modules(architecture, expert))
-            yield from zip(names, (gate_up[expert, :width], gate_up[expert, width:], down[expert]), strict=True)
+            yield from zip(names, (*(gate_up[expert, rows] for rows in experts.rows), down[expert]), strict=True)
 
     def _write_shard(self, number: int, weights: Mapping[str, Weight]) -> None:
         tensors: dict[str, Tensor] = {}

@@ -12,7 +12,7 @@ from moequant.formats.compressed_tensors import is_misread_in_silence
 from moequant.formats.targets import Scheme
 from moequant.models.architecture import Architecture
 from moequant.models.pruned import Pruned, prunable_counts
-from moequant.models.stored import StoredModel
+from moequant.models.source import ModelSource
 from moequant.models.written import takes_packed_head
 from moequant.planning.footprint import folder_limit, language_model_size, packed_limit, plain_itemsize
 from moequant.planning.plan import (
@@ -39,7 +39,7 @@ class Choice:
     sizes: Mapping[Scheme | None, int]  # the first is the smallest
 
 
-def choices(model: StoredModel, plan: Plan, from_config: bool = False) -> Iterator[Choice]:
+def choices(model: ModelSource, plan: Plan, from_config: bool = False) -> Iterator[Choice]:
     """With `from_config`, no weights are looked at."""
     assert plan.budget and plan.experts
     architecture, itemsize, fixed = model.architecture, model.checkpoint.dtype.itemsize, plan.budget.dense_bits
@@ -61,7 +61,7 @@ def choices(model: StoredModel, plan: Plan, from_config: bool = False) -> Iterat
         yield choice(parts, shapes, expert_widths(architecture, plan.tp), bits)
     for index in range(len(architecture.layers)):
         known = architecture.dense_shapes(index)
-        for modules in (site.linears for site in architecture.sites(index) if site.linears):
+        for modules in (site.linears for site in architecture.specs[index].sites if site.linears):
             parts = [part_name(index, module) for module in modules]
             widths = {dense_width(module, known[module][1], plan.tp) for module in modules}
             yield choice(parts, [known[module] for module in modules], widths, [fixed] if fixed else [4, 8, 16])
@@ -69,21 +69,21 @@ def choices(model: StoredModel, plan: Plan, from_config: bool = False) -> Iterat
         yield choice([HEAD], [(architecture.config.vocab_size, hidden)], {hidden}, [4, 8, 16])
 
 
-def smallest_plan(model: StoredModel, plan: Plan) -> Plan:
+def smallest_plan(model: ModelSource, plan: Plan) -> Plan:
     """With every part in its smallest scheme. Fails if even that is over the budget."""
     return _least(model, plan, folder_limit, from_config=False)
 
 
-def require_possible(model: StoredModel, plan: Plan) -> None:
+def require_possible(model: ModelSource, plan: Plan) -> None:
     """From the config alone, so that a hopeless budget costs no download."""
 
-    def size(written: StoredModel, least: Plan) -> int:
+    def size(written: ModelSource, least: Plan) -> int:
         return language_model_size(written.architecture, least, model.checkpoint.dtype.itemsize)
 
     _least(model, plan, size, from_config=True)
 
 
-def has_room_to_untie(model: StoredModel, plan: Plan) -> bool:
+def has_room_to_untie(model: ModelSource, plan: Plan) -> bool:
     """A rotation gives a tied model a second embedding. Those bytes buy more as finer schemes, so it comes last."""
     assert plan.budget
     known, architecture = list(choices(model, plan)), model.architecture
@@ -96,7 +96,7 @@ def has_room_to_untie(model: StoredModel, plan: Plan) -> bool:
     return folder_limit(model, _with(plan, finest, known)) + head <= plan.budget.size
 
 
-def best_plan(model: StoredModel, plan: Plan, losses: Losses) -> Plan:
+def best_plan(model: ModelSource, plan: Plan, losses: Losses) -> Plan:
     """The plan with the least estimated divergence within the budget."""
     known = list(choices(model, plan))
     best = _allocated(model, plan, losses, known)
@@ -109,7 +109,7 @@ def best_plan(model: StoredModel, plan: Plan, losses: Losses) -> Plan:
     return best
 
 
-def _allocated(model: StoredModel, plan: Plan, losses: Losses, known: Sequence[Choice]) -> Plan:
+def _allocated(model: ModelSource, plan: Plan, losses: Losses, known: Sequence[Choice]) -> Plan:
     assert plan.budget
     options = [
         [
@@ -152,7 +152,7 @@ def _with(plan: Plan, picked: Mapping[str, Scheme | None], known: Sequence[Choic
     return replace(plan, experts=usual, dense=None, chosen=chosen)
 
 
-def _least(model: StoredModel, plan: Plan, measure: Callable[[StoredModel, Plan], int], from_config: bool) -> Plan:
+def _least(model: ModelSource, plan: Plan, measure: Callable[[ModelSource, Plan], int], from_config: bool) -> Plan:
     """The smallest plan, if it fits. If not, the refusal gives its size and the flags that go lower."""
     assert plan.budget and plan.experts
     architecture, budget = model.architecture, plan.budget

@@ -12,7 +12,8 @@ from moequant.checkpoint.side_files import side_files
 from moequant.checkpoint.tensor_files import Entry
 from moequant.formats.compressed_tensors import FORMAT, Scheme
 from moequant.models.architecture import Architecture
-from moequant.models.stored import EMBEDDING, StoredModel, disk_name, expert_modules
+from moequant.models.source import EMBEDDING, ModelSource
+from moequant.models.stored import disk_name, expert_modules
 from moequant.models.written import needs_head_copy
 from moequant.planning.plan import EXPERTS, HEAD, Plan
 
@@ -26,12 +27,12 @@ _DATA_SOURCE = 350  # beside its name, which the manifest and the card each give
 _ROUTED_EXPERTS = re.compile(r"\.(experts|input_linear|output_linear)\.")  # on disk
 
 
-def output_size(model: StoredModel, plan: Plan) -> int:
+def output_size(model: ModelSource, plan: Plan) -> int:
     """Bytes of the shards that `model`, as it is to be written, will take. Reads only the source's headers."""
     return language_model_size(model.architecture, plan, model.checkpoint.dtype.itemsize) + passthrough_size(model)
 
 
-def folder_limit(model: StoredModel, plan: Plan) -> int:
+def folder_limit(model: ModelSource, plan: Plan) -> int:
     """Bytes that the whole output folder will not pass, with its tokenizer, manifest and card."""
     architecture, entries = model.architecture, model.checkpoint.tensors.entries
     schemes, passthrough = _all_schemes(architecture, plan), model.passthrough_tensors()
@@ -72,7 +73,7 @@ def is_head_copy_optional(architecture: Architecture, plan: Plan) -> bool:
     return bool(plan.budget) and architecture.config.model_type == "mixtral"
 
 
-def stores_head_copy(model: StoredModel, plan: Plan) -> bool:
+def stores_head_copy(model: ModelSource, plan: Plan) -> bool:
     size = head_copy_size(model.architecture, plain_itemsize(model))
     if size and plan.budget and is_head_copy_optional(model.architecture, plan):
         return folder_limit(model, plan) + size <= plan.budget.size
@@ -88,17 +89,17 @@ def packed_limit(shape: Sequence[int], scheme: Scheme | None, itemsize: int, pla
     return packed_size(shape, scheme, itemsize) + matrices * (_SHAPE_TENSOR + _DESCRIPTION * len(FORMAT.suffixes))
 
 
-def passthrough_size(model: StoredModel) -> int:
+def passthrough_size(model: ModelSource) -> int:
     """Bytes of what is copied beside the language model."""
     return sum(_copied_size(model.checkpoint.tensors.entries[name], model) for name in model.passthrough_tensors())
 
 
-def _copied_size(entry: Entry, model: StoredModel) -> int:
+def _copied_size(entry: Entry, model: ModelSource) -> int:
     """FP8 is decoded on the way."""
     return entry.size * (model.checkpoint.dtype.itemsize if entry.dtype.startswith("F8") else 1)
 
 
-def plain_itemsize(model: StoredModel) -> int:
+def plain_itemsize(model: ModelSource) -> int:
     """What is not packed keeps its dtype, which need not be the config's. The embedding speaks for it."""
     embedding = model.checkpoint.tensors.entries[model.non_layer_names[EMBEDDING]]
     return _copied_size(embedding, model) // math.prod(embedding.shape)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from moequant.checkpoint.reader import Checkpoint, Weight
 from moequant.errors import MoequantError
+from moequant.kernels.activation import Activation
 from moequant.kernels.dispatch import prepare_experts, prepare_linear
 from moequant.kernels.reference import ReferenceExperts, ReferenceLinear
 from moequant.models.assemble import fill, fill_buffers
@@ -94,7 +95,7 @@ def kernels_used(model: nn.Module) -> list[str]:
 class _Loader:
     stored: StoredModel
     device: torch.device
-    make_experts: Callable[[PackedWeight, PackedWeight], nn.Module] = prepare_experts
+    make_experts: Callable[[PackedWeight, PackedWeight, Activation], nn.Module] = prepare_experts
     make_linear: Callable[[PackedWeight, Tensor | None], nn.Module] = prepare_linear
 
     @property
@@ -142,7 +143,7 @@ class _Loader:
         if not isinstance(gate_up, PackedWeight) or not isinstance(down, PackedWeight):
             return None
         del weights[architecture.gate_up], weights[architecture.down]
-        return self.make_experts(self._placed(gate_up), self._placed(down))
+        return self.make_experts(self._placed(gate_up), self._placed(down), architecture.family.activation)
 
     def _fill(self, parent: nn.Module, weights: dict[str, Weight]) -> None:
         """A plain Linear stays packed. A subclass, such as a router, has code of its own and is dequantized."""

@@ -23,7 +23,7 @@ class Fp32Router(nn.Module):
         if hidden.requires_grad and torch.is_grad_enabled():
             raise MoequantError(
                 "packed weights pass no gradients: run under torch.no_grad(), or train the model that "
-                "transformers' from_pretrained expands"
+                "transformers' from_pretrained dequantizes"
             )
         device = "cpu" if hidden.is_cpu else "cuda"
         if not torch.is_autocast_enabled(device):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from moequant.algorithms.awq import relative_rows, similar_columns
-from moequant.algorithms.ldl import take_rows
 from moequant.algorithms.two_sided import TwoSidedRounding
 from moequant.calibration.statistics import ExpertStatistics
+from moequant.models.wiring import ExpertMLP
 from moequant.recipe import Recipe
 from moequant.schemes.integer import Grid
 from moequant.schemes.packing import PackedWeight
@@ -24,6 +24,7 @@ _SAFE_PEAK = 65504 / 8  # no scale may raise a neuron's activations past this, o
 class ExpertSolver:
     def __init__(
         self,
+        mlp: ExpertMLP,
         gate_up: Tensor,
         down: Tensor,
         statistics: ExpertStatistics | None,
@@ -32,12 +33,12 @@ class ExpertSolver:
         device: torch.device,
         ranks: Ranks,
     ) -> None:
-        """gate_up is [E, 2I, H] and down is [E, H, I]."""
-        self._gate_up, self._down, self._statistics = gate_up, down, statistics
+        self._mlp, self._gate_up, self._down, self._statistics = mlp, gate_up, down, statistics
         self._grid, self._recipe, self._device = grid, recipe, device
         self._count, self._hidden_size, self._width = down.shape
         self._ranks, self._own = ranks, ranks.share(self._count)
         self._pooled = statistics.pooled_hessian() if statistics else None
+        self.input_scales: Tensor | None = None  # [1, H]: what a fold has divided the experts' input by
         self._report: dict[str, Any] = {"error": {"gate_up": [], "down": []}}
 
     def shared_input(self) -> tuple[Tensor, Inputs]:
@@ -47,10 +48,8 @@ class ExpertSolver:
         tokens = self._statistics.routed.ids.numel() // self._count + _BORROWED_TOKENS
         return squares.to(self._device), Inputs.of(self._pooled, tokens, self._hidden_size, self._recipe)
 
-    def solve(
-        self, input_scales: Tensor | None, outputs: TwoSidedRounding | None
-    ) -> tuple[PackedWeight, PackedWeight, dict[str, Any]]:
-        """The packed gate_up and down, and a report. The experts' inputs are divided by input_scales [1, H]."""
+    def solve(self, outputs: TwoSidedRounding | None) -> tuple[PackedWeight, PackedWeight, dict[str, Any]]:
+        """The packed gate_up and down, and a report."""
         gate_ups, downs = [], []
         common = self._common_neuron_scales()
         # Two-sided rounding takes a few rows at a time, so it needs more experts at once to keep its arrays long.
@@ -58,12 +57,12 @@ class ExpertSolver:
         for part in self._parts(self._own, down_elements):
             down, inputs = self._prepare_down(part, common)
             downs.append(self._round("down", down, inputs, outputs))
-            for piece in self._parts(part, max(2 * self._width, self._hidden_size) * self._hidden_size):
+            for piece in self._parts(part, max(self._gate_up.shape[1], self._hidden_size) * self._hidden_size):
                 within = slice(piece.start - part.start, piece.stop - part.start)
                 gate_up = self._prepare_gate_up(piece, inputs, within)
                 gate_up_inputs = self._gate_up_inputs(piece)
-                if input_scales is not None:
-                    gate_up, gate_up_inputs = gate_up.mul_(input_scales), gate_up_inputs.scaled(input_scales)
+                if (scales := self.input_scales) is not None:
+                    gate_up, gate_up_inputs = gate_up.mul_(scales), gate_up_inputs.scaled(scales)
                 gate_ups.append(self._round("gate_up", gate_up, gate_up_inputs, None))
         all_gate_up, all_down = (join_over_ranks(parts, self._grid.bits, self._ranks) for parts in (gate_ups, downs))
         return all_gate_up, all_down, self._joined_report() | self._routing_report()
@@ -93,13 +92,12 @@ class ExpertSolver:
         inputs, peaks = self._inputs(hessian, prior, part), self._statistics.peaks[part]
         if not awq:
             return down, inputs
-        if awq.sort_neurons and common is None:
+        if awq.sort_neurons and awq.per_expert:
             order = similar_columns(relative_rows(down, most=self._hidden_size))
-            down, inputs, peaks = (
-                down.gather(2, order[:, None].expand_as(down)),
-                inputs.moved(order),
-                peaks.gather(1, order),
-            )
+            down = down.gather(2, order[:, None].expand_as(down))
+            inputs, peaks = inputs.moved(order), peaks.gather(1, order)
+        if not self._mlp.activation.fold_power:
+            return down, inputs
         if common is None:
             scales, exponents = search_awq_scales(relative_rows(down), inputs.importance, self._grid.group_size, awq)
             self._report.setdefault("awq_exponents", []).extend(exponents)
@@ -120,14 +118,13 @@ class ExpertSolver:
         return search_awq_scales(squares, inputs.importance, self._grid.group_size, awq)[0]
 
     def _prepare_gate_up(self, piece: slice, neurons: Inputs, within: slice) -> Tensor:
-        """gate and up, with their rows in the neurons' new order and up divided by their scales."""
+        """With the neurons in their new order, and divided by their scales."""
         gate_up = self._gate_up[piece].to(self._device)
         if neurons.channels is not None:
-            order = neurons.channels[within]
-            gate_up = take_rows(gate_up, torch.cat((order, order + self._width), dim=1))
+            gate_up = self._mlp.permuted(gate_up, neurons.channels[within])
         gate_up = gate_up.to(torch.float32, copy=True)
         if neurons.scales is not None:
-            gate_up[:, self._width :] /= neurons.scales[within, :, None]
+            self._mlp.divide_neurons_(gate_up, neurons.scales[within])
         return gate_up
 
     def _gate_up_inputs(self, piece: slice) -> Inputs:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moequant.algorithms.awq import search_channel_scales
 from moequant.models.architecture import Architecture
-from moequant.models.families import Site
+from moequant.models.wiring import Site
 from moequant.recipe import Awq
 
 

@@ -4,7 +4,7 @@ import torch
 
 from moequant.algorithms.hessian import HessianAccumulator
 from moequant.calibration.stream import CalibrationStream
-from moequant.models.stored import StoredModel
+from moequant.models.source import ModelSource
 from moequant.planning.plan import Plan
 from moequant.schemes.integer import Grid
 from moequant.schemes.packing import PackedWeight
@@ -15,7 +15,7 @@ from moequant.system.ranks import Ranks
 
 @torch.no_grad()
 def solve_head(
-    model: StoredModel, stream: CalibrationStream | None, plan: Plan, device: torch.device, ranks: Ranks
+    model: ModelSource, stream: CalibrationStream | None, plan: Plan, device: torch.device, ranks: Ranks
 ) -> PackedWeight:
     """The stream, if the recipe has one, has passed the last layer."""
     assert plan.head

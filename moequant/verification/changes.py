@@ -12,7 +12,7 @@ from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.models.pruned import Pruned
 from moequant.models.rotated import Rotated
-from moequant.models.stored import StoredModel
+from moequant.models.source import ModelSource
 from moequant.models.written import as_written
 
 
@@ -46,7 +46,7 @@ class Changes:
         rotates_values = "rotate" in stages and bool(manifest["schemes"]["dense"] or manifest.get("target_size"))
         return cls(rotation, dropped, kept, "awq" in stages, rotates_values, "refit" in stages)
 
-    def apply(self, source: StoredModel, device: torch.device) -> StoredModel:
+    def apply(self, source: ModelSource, device: torch.device) -> ModelSource:
         """The source as it is written: its config, and the tensors that are in no layer."""
         written = as_written(source)
         written = Rotated(written, self.rotation, False, 0, device) if self.rotation else written

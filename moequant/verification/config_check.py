@@ -6,13 +6,14 @@ from typing import Any
 from moequant.errors import MoequantError
 from moequant.formats.declarations import misstatements, suits_transformers_experts
 from moequant.formats.quantization_config import quantization_hash
+from moequant.models.source import ModelSource
 from moequant.models.stored import StoredModel
 from moequant.planning.plan import HEAD
 
 _NESTED = "text_config."
 
 
-def check_config(candidate: StoredModel, written: StoredModel) -> None:
+def check_config(candidate: StoredModel, written: ModelSource) -> None:
     """All but the `quantization_config` must be that of `written`: the source, as it is written."""
     expected, actual = _settings(written.config), _settings(candidate.config)
     for key in sorted(expected.keys() | actual.keys(), key=lambda key: (key != "model_type", key)):

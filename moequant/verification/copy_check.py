@@ -12,10 +12,10 @@ from moequant.checkpoint.reader import Checkpoint, Weight
 from moequant.checkpoint.side_files import side_files
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
-from moequant.models.families import FEED_FORWARD_NORM, OUTPUT_PROJECTIONS, VALUES
+from moequant.models.families import OUTPUT_PROJECTIONS, VALUES
 from moequant.models.pruned import cut
 from moequant.models.rotated import Rotated
-from moequant.models.stored import StoredModel
+from moequant.models.source import ModelSource, ModelView, plain_weights
 from moequant.models.written import as_written
 from moequant.schemes.packing import PackedWeight
 from moequant.system.devices import HOST
@@ -40,7 +40,7 @@ def check_side_files(output: Checkpoint, source: Checkpoint) -> None:
             raise MoequantError(f"{name} in {output.name} differs from its source's")
 
 
-def check_passthrough_tensors(candidate: StoredModel, written: StoredModel) -> None:
+def check_passthrough_tensors(candidate: ModelSource, written: ModelSource) -> None:
     """Both have a whole language model, or listing the rest would fail. The rest must be the same."""
     passthrough = written.passthrough_tensors()
     for name in sorted(set(candidate.passthrough_tensors()) - set(passthrough)):
@@ -51,7 +51,7 @@ def check_passthrough_tensors(candidate: StoredModel, written: StoredModel) -> N
 
 
 def non_layer_faults(
-    source: StoredModel, candidate: StoredModel, changes: Changes, device: torch.device
+    source: ModelSource, candidate: ModelSource, changes: Changes, device: torch.device
 ) -> Iterator[str]:
     """Those of the embedding, the final norm and the head that are plain, and not as they should be."""
     written, names = changes.apply(source, device), candidate.non_layer_names.keys()
@@ -69,7 +69,7 @@ def checksum(weights: Mapping[str, Weight]) -> str:
     integer sums of its rows and of its columns, which are the same on any device.
     """
     digest = hashlib.sha256()
-    for _, weight in sorted(_plain(weights).items()):
+    for _, weight in sorted(plain_weights(weights).items()):
         parts: Iterable[Tensor] = [weight]
         if weight.ndim > 1 and weight.numel() and weight.shape[-1] * weight.itemsize % 4 == 0:
             words = _bytes(weight).view(torch.int32).view(*weight.shape[:-1], -1)
@@ -118,11 +118,11 @@ class ExpectedLayer:
             yield from (*projections, f"{VALUES}.weight", f"{VALUES}.bias")
 
     def _repeat_folds(self, expected: dict[str, Tensor], weights: Mapping[str, Weight]) -> list[str]:
-        """Fold into `expected` the scales that the output's makers show. Returns the biases whose scales none shows."""
+        """Fold into `expected` the scales that each site's prev_op shows. Returns the biases for which none does."""
         architecture, unknown = self.architecture, []
-        for site in architecture.sites(self.index) if self.changes.may_fold else ():
+        for site in architecture.specs[self.index].sites if self.changes.may_fold else ():
             linears = [f"{module}.weight" for module in site.linears + site.unquantized]
-            fed = [*linears, *[architecture.gate_up] * (site.prev_op == FEED_FORWARD_NORM)]
+            fed = [*linears, *[architecture.gate_up] * (site.feeds == "mlp")]
             if not site.prev_op or not any(isinstance(weights.get(name), PackedWeight) for name in fed):
                 continue
             prev_op, bias = f"{site.prev_op}.weight", f"{site.prev_op}.bias"
@@ -149,7 +149,7 @@ class ExpectedLayer:
 class Expectations:
     """Takes the source's layers, which have been read already, through the views that `quantize` reads them with."""
 
-    def __init__(self, source: StoredModel, changes: Changes, experts_are_packed: bool, device: torch.device) -> None:
+    def __init__(self, source: ModelSource, changes: Changes, experts_are_packed: bool, device: torch.device) -> None:
         self._changes, self._source = changes, _AtHand(source)
         self._written = as_written(self._source)
         self._unrotated = _AtHand(self._written)
@@ -161,34 +161,27 @@ class Expectations:
         architecture, changes = self._written.architecture, self._changes
         self._source.weights = {
             name: (weight[:0].clone() if name in self._left_out else weight).cpu()
-            for name, weight in _plain(weights).items()
+            for name, weight in plain_weights(weights).items()
         }
-        copies = _plain(self._written.layer(index))
+        copies = plain_weights(self._written.layer(index))
         if index in changes.kept:
             copies |= cut(architecture, {n: w for n, w in copies.items() if w.numel()}, changes.kept[index])
         hashes = {name: _hash(copies.pop(name)) for name in (architecture.gate_up, architecture.down) if name in copies}
         rotated = copies
         if self._rotated:
             self._unrotated.weights = {name: weight.clone() for name, weight in copies.items()}
-            rotated = _plain(self._rotated.layer(index))
+            rotated = plain_weights(self._rotated.layer(index))
         return ExpectedLayer(architecture, index, changes, copies, rotated, hashes)
 
 
-class _AtHand(StoredModel):
+class _AtHand(ModelView):
     """A model whose next layer is put in `weights`."""
 
-    def __init__(self, model: StoredModel) -> None:
-        self.checkpoint, self.config, self.architecture = model.checkpoint, model.config, model.architecture
-        self.weights: dict[str, Weight] = {}
+    weights: dict[str, Weight]
 
     def layer(self, index: int, device: torch.device = HOST) -> dict[str, Weight]:
         weights, self.weights = self.weights, {}
         return weights
-
-
-def _plain(weights: Mapping[str, Weight]) -> dict[str, Tensor]:
-    """A source has no packed weights."""
-    return {name: weight for name, weight in weights.items() if isinstance(weight, Tensor)}
 
 
 def _positive(divisors: Tensor) -> Tensor:

@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from moequant.algorithms.rotation import Rotation
-from moequant.calibration.routed import expert_forward
 from moequant.models.architecture import Architecture
-from moequant.models.families import FEED_FORWARD_NORM
 from moequant.models.streamed import Layer
+from moequant.models.wiring import ExpertMLP
 
 UNQUANTIZED_ERROR = 0.05  # relative, of a part that was only folded
 _ATTENTION_ERROR = {False: 0.2, True: 0.9}  # by whether it is quantized; plain rounding of Granite's reaches 0.63
@@ -64,7 +63,7 @@ class Answers:
     @classmethod
     def of(cls, layer: Layer, architecture: Architecture, row: Tensor) -> "Answers":
         """row is [1, length, H]."""
-        modules, listed = dict(layer.module.named_modules()), architecture.family.listed
+        modules, spec = dict(layer.module.named_modules()), architecture.specs[layer.index]
         attended: list[Any] = []
         parts: dict[str, tuple[Tensor, list[Tensor]]] = {}
 
@@ -73,20 +72,21 @@ class Answers:
             parts[part] = output.flatten(0, -2).float().cpu(), rows
 
         with ExitStack() as stack:
-            for name, part in _SINGLED_OUT.items() if listed else ():
+            for name, part in _SINGLED_OUT.items() if spec.sites else ():
                 if (module := modules.get(name.format(block=architecture.block))) is not None:
                     stack.enter_context(module.register_forward_hook(partial(record, part)))
-            for name in modules.keys() & {"self_attn", "linear_attn"} if listed else ():
+            for name in modules.keys() & {"self_attn", "linear_attn"} if spec.sites else ():
                 stack.enter_context(modules[name].register_forward_hook(lambda _, __, out: attended.append(out)))
             answers = cls((layer(row).cpu().float() - row.float())[0], parts=parts)
         for output in attended:
             answers.attention = (output[0] if isinstance(output, tuple) else output)[0].float().cpu()
-        if layer.index in architecture.moe_layers:
+        if spec.experts:
             # Attention is skipped, so that its error is not laid to the experts. The norm is not, as it holds a fold.
             inputs = row[0].to(layer.device)
-            inputs = modules[FEED_FORWARD_NORM](inputs) if listed else torch.rms_norm(inputs, inputs.shape[1:])
+            inputs = modules[spec.mlp_norm](inputs) if spec.mlp_norm else torch.rms_norm(inputs, inputs.shape[1:])
             answers.router = _router_logits(modules[architecture.router], inputs.float()).cpu()
-            answers._ask_experts(layer, architecture, inputs[1 : 1 + _EXPERT_TOKENS])
+            stacks = (layer.module.get_parameter(name) for name in (architecture.gate_up, architecture.down))
+            answers._ask_experts(spec.experts, inputs[1 : 1 + _EXPERT_TOKENS], *stacks)
         return answers
 
     def of_experts(self, kept: list[int]) -> "Answers":
@@ -95,16 +95,11 @@ class Answers:
         weights = tuple(each[kept] for each in self.weights)
         return replace(self, update=None, router=self.router[kept], experts=self.experts[kept], weights=weights)
 
-    def _ask_experts(self, layer: Layer, architecture: Architecture, inputs: Tensor) -> None:
-        gate_up, down = (layer.module.get_parameter(name) for name in (architecture.gate_up, architecture.down))
-        dtype = (
-            torch.float32 if down.dtype == torch.float16 else down.dtype
-        )  # an expert that is not chosen may overflow
-        outputs = [
-            expert_forward(inputs.to(dtype), a.to(dtype), b.to(dtype))[1] for a, b in zip(gate_up, down, strict=True)
-        ]
+    def _ask_experts(self, experts: ExpertMLP, inputs: Tensor, gate_up: Tensor, down: Tensor) -> None:
+        x = inputs.to(torch.float32 if down.dtype == torch.float16 else down.dtype)  # an unchosen expert may overflow
+        outputs = [experts.neurons(x, gate_up[e].to(x.dtype)) @ down[e].to(x.dtype).T for e in range(experts.count)]
         self.experts = torch.stack(outputs).float().cpu()
-        self.weights = tuple(map(_first_rows, (*gate_up.chunk(2, 1), down)))
+        self.weights = tuple(map(_first_rows, (*(gate_up[:, rows] for rows in experts.rows), down)))
 
 
 def _first_rows(weight: Tensor) -> Tensor:
@@ -148,10 +143,9 @@ def faults(
         least = _REFITTED_LIKENESS if makes_up_for_pruning else _EXPERT_LIKENESS
         alike = _likeness(actual.experts, wanted).median(-1).values > least
         # An outlier channel can ruin the output of weights that are nonetheless rounded rightly.
-        pairs = zip(actual.weights, expected.weights, (1, 1, to_candidate.scale * gain), strict=True)
-        alike |= (
-            torch.stack([_likeness(got, source * factor) for got, source, factor in pairs]).amin(0) > _WEIGHT_LIKENESS
-        )
+        *gate_up, down = expected.weights
+        pairs = zip(actual.weights, (*gate_up, down * (to_candidate.scale * gain)), strict=True)
+        alike |= torch.stack([_likeness(*pair) for pair in pairs]).amin(0) > _WEIGHT_LIKENESS
         sizes = torch.maximum(*(each.norm(dim=-1).median(-1).values for each in (actual.experts, wanted)))
         alike |= sizes < _NEGLIGIBLE * sizes.median()
         yield from (f"expert {expert} of" for expert in (~alike).nonzero()[:, 0].tolist())

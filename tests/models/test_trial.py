@@ -46,7 +46,7 @@ def test_a_model_that_cannot_be_streamed(tmp_path, model_type, settings, reason)
         ("granitemoehybrid", {}, "no rule for loading its experts"),
         ("doge", {"is_moe": True, "num_experts": 16}, "not stacked SwiGLU"),
         ("doge", {"num_experts": 16}, "dense model"),
-        ("mixtral", {"hidden_act": "gelu"}, "not SiLU"),
+        ("mixtral", {"hidden_act": "gelu"}, "another activation"),
         ("qwen3_vl_moe", {}, "no text-only causal class"),
     ],
 )

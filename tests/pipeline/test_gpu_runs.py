@@ -124,11 +124,11 @@ def test_the_host_does_not_wait_for_each_expert(source, tmp_path, monkeypatch):
 def test_a_gpu_resumes_from_its_last_saved_layer_with_other_free_memory(source, tmp_path, monkeypatch):
     model, solved, solve = source(num_hidden_layers=4), [], pipeline.solve_layer
 
-    def solve_or_fail(*arguments):
-        solved.append(arguments[1])
+    def solve_or_fail(state):
+        solved.append(state.index)
         if solved == [0, 1, 2, 3]:
             raise MoequantError("stopped")
-        return solve(*arguments)
+        return solve(state)
 
     monkeypatch.setattr(resources, "_LAYERS_BETWEEN_SAVES", 2)
     monkeypatch.setattr(pipeline, "solve_layer", solve_or_fail)

@@ -294,8 +294,8 @@ def test_no_layer_outlives_its_turn(source, tmp_path, monkeypatch, dtype):
 def test_an_output_that_fails_its_check_cannot_be_loaded(source, tmp_path, monkeypatch):
     solve = pipeline.solve_layer
 
-    def faulty(architecture, *arguments):
-        weights, report = solve(architecture, *arguments)
+    def faulty(state):
+        (weights, report), architecture = solve(state), state.architecture
         return weights | {architecture.down: weights[architecture.down][torch.tensor([1, 0, 2, 3])]}, report
 
     monkeypatch.setattr(pipeline, "solve_layer", faulty)
@@ -353,6 +353,6 @@ def test_a_killed_run_resumes_but_not_with_other_inputs(source, tmp_path, monkey
         run(source(), folder, group_size=64)
 
     expected, solved, solve = files(run(source(), tmp_path / "whole").path), [], pipeline.solve_layer
-    monkeypatch.setattr(pipeline, "solve_layer", lambda *given: solved.append(given[1]) or solve(*given))
+    monkeypatch.setattr(pipeline, "solve_layer", lambda state: solved.append(state.index) or solve(state))
     assert files(run(source(), folder).path) == expected
     assert solved == [1]

@@ -165,7 +165,7 @@ def test_verify_holds_a_pruned_model_to_its_list_of_survivors(source, quantized,
 def test_an_interrupted_pruning_resumes_to_the_same_bytes(source, quantized, tmp_path, monkeypatch):
     solve, options = pipeline.solve_layer, {"recipe": "max-quality", "prune": 0.25, "samples": 16, "seq_len": 64}
     with monkeypatch.context() as patched:
-        patched.setattr(pipeline, "solve_layer", lambda *given: 1 / (1 - given[1]) and solve(*given))
+        patched.setattr(pipeline, "solve_layer", lambda state: 1 / (1 - state.index) and solve(state))
         with pytest.raises(ZeroDivisionError):
             moequant.quantize(source("qwen3_moe"), tmp_path / "out", **options)
     assert any((tmp_path / "out").glob("model-00001-*"))

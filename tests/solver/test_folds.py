@@ -60,7 +60,8 @@ def test_folds_are_exact(source, tmp_path, family, changes, stages):
         weights = stored.layer(index)
         sites = layer.quantized_sites(architecture, index, plan)
         statistics = observer.observe(model.layer(index, weights), calibration, sites)
-        solved, _ = layer.solve_layer(architecture, index, weights, statistics, {}, plan, torch.float32, CPU)
+        state = layer.LayerState(architecture, index, weights, statistics, {}, plan, torch.float32, CPU)
+        solved, _ = layer.solve_layer(state)
         for norm in ("input_layernorm.weight", "post_attention_layernorm.weight"):
             assert (solved[norm] - weights[norm]).abs().max() > 1, "the scales were not folded in"
         model.layer(index, solved).advance(hidden)
@@ -70,7 +71,7 @@ def test_folds_are_exact(source, tmp_path, family, changes, stages):
 def test_a_fold_never_overflows_fp16(source):
     stored = open_source(source("mixtral", torch_dtype="float16"))
     weights, architecture = stored.layer(0), stored.architecture
-    site = next(site for site in architecture.sites(0) if site.prev_op == "post_attention_layernorm")
+    site = next(site for site in architecture.specs[0].sites if site.prev_op == "post_attention_layernorm")
     norm, router = "post_attention_layernorm.weight", "mlp.gate.weight"
     weights[norm][0], weights[router][0, 1] = 60000, 60000
     before = weights[norm].float() * weights[router].float()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from moequant.kernels.activation import SWIGLU, Activation
 from moequant.kernels.gpu import decode, grouped, tiles
 from moequant.kernels.gpu.layout import Repacked, repack
 from moequant.kernels.gpu.tiles import Plan, Tile
@@ -17,8 +18,10 @@ class TritonExperts(nn.Module):
 
     kernel = "triton"
 
-    def __init__(self, gate_up: PackedWeight, down: PackedWeight) -> None:
+    def __init__(self, gate_up: PackedWeight, down: PackedWeight, activation: Activation = SWIGLU) -> None:
         super().__init__()
+        if activation != SWIGLU:
+            raise NotImplementedError(f"it has SwiGLU built in, not {activation.name}")
         self.gate_up, self.down = _Buffers(gate_up, gated=True), _Buffers(down)
 
     def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor, slots: Slots | None = None) -> Tensor:

@@ -28,7 +28,7 @@ _LARGE_FILES = "/var/tmp"  # /tmp is often held in memory
 class DiskStore:
     def __init__(self, layers: int, experts: int, expert_bytes: int) -> None:
         if not hasattr(os, "preadv"):
-            raise MoequantError("on a processor, --expert-cache needs Linux or macOS")
+            raise MoequantError("on a CPU, --expert-cache needs Linux or macOS")
         self._experts, self._expert_bytes = experts, expert_bytes
         default = _LARGE_FILES if os.access(_LARGE_FILES, os.W_OK) else tempfile.gettempdir()
         self._folder, needed = os.environ.get("TMPDIR") or default, layers * experts * expert_bytes

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from moequant import MoequantError
-from moequant.recipe import built_in_recipes, load_recipe
+from moequant.recipe import RECIPES, load_recipe
 
 
 def load(tmp_path, text, encoding="utf-8"):
@@ -10,7 +10,7 @@ def load(tmp_path, text, encoding="utf-8"):
     return load_recipe(tmp_path / "mine.yaml")
 
 
-@pytest.mark.parametrize("name", built_in_recipes())
+@pytest.mark.parametrize("name", RECIPES.built_in)
 def test_a_printed_recipe_and_a_recorded_one_load_again(run_cli, tmp_path, name):
     recipe = load_recipe(name)
     assert load(tmp_path, run_cli("recipes", name).stdout) == recipe
@@ -24,6 +24,13 @@ def test_a_recipe_as_people_save_it(tmp_path, encoding):
     assert recipe.stages.awq is not None
 
 
+def test_every_spelling_gives_the_same_settings_in_the_same_types(tmp_path):
+    plain = "scales: absmax\nstages: {rotate: {residual: true, seed: 100}, refit: {shrinkage: 2.0}}"
+    loose = "scales: ' AbsMax'\ndescription:\nstages: {rotate: {residual: 'TRUE', seed: 1e2}, refit: {shrinkage: '2'}}"
+    assert repr(load(tmp_path, loose)) == repr(load(tmp_path, plain))
+    assert load(tmp_path, "stages:") == load(tmp_path, "format: 1")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -33,6 +40,9 @@ def test_a_recipe_as_people_save_it(tmp_path, encoding):
         ("group_size: 100", "`group_size` must be auto or 128 or 64 or 32, not 100"),
         ("stages: {gptq: {damping: -1}}", "must be a number from 0"),
         ("stages: {gptq: {damping: .nan}}", "must be a number"),
+        ("stages: {gptq: {damping: true}}", "must be a number from 0 to 100, not True"),
+        ("stages: {awq: {weight_steps: 2.5}}", "must be a whole number from 1 to 100, not 2.5"),
+        ("stages: {gradients: }", "mine.yaml: the stage `gradients` serves the stage `gptq`"),
         ("stages: [gptq]", "`stages` must hold lines"),
         ("stages: {gptq: false}", "`stages.gptq` must hold lines"),
         ("dense_bits: 4\ndense_bits: 8", "line 2: `dense_bits` is set twice"),

@@ -5,34 +5,80 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from moequant import __version__
 from moequant.checkpoint.hub import read_json
 from moequant.errors import MoequantError
-from moequant.system.json_layout import COUNT, POSITIVE, require_layout
+from moequant.system.validation import Count, JsonObject, Positive, Text, described, validate
 
 MANIFEST = "moequant.json"
 FORMAT_VERSION = 1
 _HASHING_THREADS = 8
-_SCHEME = ({"bits": POSITIVE, "group_size": POSITIVE}, None)
-_EXPERTS = {"error": {str: [float]}, "tokens?": [COUNT], "starved?": [COUNT]}
-# The keys that are read back. Those marked ? came after the first release, or only with some options.
-_LAYOUT = {
-    "source": {"name": str},
-    "recipe_name": str,
-    "recipe": {"stages": {str: object}},
-    "schemes": {"experts": _SCHEME, "dense": _SCHEME, "parts?": {str: _SCHEME}},
-    "pruned_experts?": COUNT,
-    "tensor_parallel": POSITIVE,
-    "rotation_seed": (COUNT, None),
-    "rotation_order?": ([COUNT], None),
-    "data": [{"source": str, "rows": POSITIVE, "tokens": POSITIVE, "sha256": str}],
-    "layers": [{"index": COUNT, "experts?": _EXPERTS, "pruning?": {"kept": [COUNT]}}],
-    "sha256?": {str: str},
-    "quantization_sha256?": str,
-    "source_checksums?": [str],
-}
+_Error = Annotated[float, Field(ge=0, lt=1e38), described("a finite number from 0 up")]  # so that sums stay finite
+
+
+class _Source(JsonObject):
+    name: Text
+
+
+class _Recipe(JsonObject):
+    stages: dict[Text, Any]
+
+
+class _Scheme(JsonObject):
+    bits: Positive
+    group_size: Positive
+
+
+class _Schemes(JsonObject):
+    experts: _Scheme | None
+    dense: _Scheme | None
+    parts: dict[Text, _Scheme | None] = {}
+
+
+class _Data(JsonObject):
+    source: Text
+    rows: Positive
+    tokens: Positive
+    sha256: Text
+
+
+class _Experts(JsonObject):
+    error: dict[Text, list[_Error]]
+    tokens: list[Count] = []
+    starved: list[Count] = []
+
+
+class _Pruning(JsonObject):
+    kept: list[Count]
+
+
+class _Layer(JsonObject):
+    index: Count
+    experts: _Experts = _Experts(error={})
+    pruning: _Pruning = _Pruning(kept=[])
+
+
+class _Manifest(JsonObject):
+    """Keys with a default came after the first release, or come only with some options."""
+
+    format_version: Positive
+    source: _Source
+    recipe_name: Text
+    recipe: _Recipe
+    schemes: _Schemes
+    pruned_experts: Count = 0
+    tensor_parallel: Positive
+    rotation_seed: Count | None
+    rotation_order: list[Count] | None = None
+    data: list[_Data]
+    layers: list[_Layer]
+    sha256: dict[Text, Text] = {}
+    quantization_sha256: Text = ""
+    source_checksums: list[Text] = []
 
 
 def library_versions() -> dict[str, str]:
@@ -61,7 +107,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
             "upgrade moequant"
         )
     try:
-        require_layout(manifest, {"format_version": POSITIVE} | _LAYOUT)
+        validate(_Manifest, manifest)
         _require_consistent(manifest)
     except MoequantError as error:
         raise MoequantError(f"{folder / MANIFEST} is damaged: {error}") from error

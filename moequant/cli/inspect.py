@@ -5,8 +5,8 @@ from typer import Option
 import moequant
 from moequant.cli.options import Data, Device, HtmlFile, JsonFile, TrustRemoteCode, model_argument
 from moequant.cli.terminal import TerminalProgress, out, print_table, require_writable, write_json
-from moequant.recipe import DEFAULT_RECIPE
 from moequant.report.page import Block, Commands, Page, Table
+from moequant.system.options import DEFAULT_RECIPE
 
 
 def inspect(

@@ -9,8 +9,8 @@ import moequant
 from moequant.cli.options import Data, Device, Model, TrustRemoteCode
 from moequant.cli.terminal import TerminalProgress, out
 from moequant.cli.verify import print_verification
-from moequant.recipe import DEFAULT_RECIPE, load_recipe
 from moequant.system.launch import current_launch
+from moequant.system.options import DEFAULT_RECIPE
 from moequant.system.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -54,6 +54,8 @@ def quantize(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Write a 4-bit copy of a model, and verify it. The same command resumes an interrupted run."""
+    from moequant.recipe import load_recipe
+
     launch = current_launch()
     if launch.count == 1:  # a slip shows before torch loads; among several ranks, the others would wait for this one
         load_recipe(recipe).overridden(prune, group_size=group_size, dense_bits=dense_bits, expert_bits=expert_bits)

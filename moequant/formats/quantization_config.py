@@ -3,45 +3,80 @@
 import hashlib
 import json
 import re
-from typing import Any
+from typing import Annotated, Any
 
 from moequant.errors import MoequantError
-from moequant.system.json_layout import POSITIVE, require_layout
+from moequant.system.validation import JsonObject, Positive, Text, validate, whole_number
 
-_GROUP_SIZE = (range(-1, 1 << 31), None)
-_BLOCK = ([POSITIVE], None)
-_WEIGHTS = {
-    "num_bits": range(1, 33),
-    "type?": str,
-    "symmetric?": bool,
-    "strategy?": (str, None),
-    "group_size?": _GROUP_SIZE,
-    "block_structure?": _BLOCK,
-}
-_UNIFORM = {"bits": range(1, 33), "group_size?": _GROUP_SIZE}
-_FP8 = {"weight_block_size?": _BLOCK}
-# Only the keys that are read, by `quant_method`.
-_LAYOUTS = {
-    "compressed-tensors": {
-        "format?": (str, None),
-        "config_groups?": ({str: {"targets": [str], "format?": (str, None), "weights?": (_WEIGHTS, None)}}, None),
-        "ignore?": ([str], None),
-        "sparsity_config?": ({}, None),
-        "transform_config?": ({"config_groups?": {str: {"apply": [{"location": str}]}}}, None),
-    },
-    "awq": _UNIFORM | {"modules_to_not_convert?": ([str], None)},
-    "gptq": _UNIFORM | {"modules_in_block_to_quantize?": ([[str]], None), "dynamic?": ({str: {}}, None)},
-    "fp8": _FP8,
-    "fbgemm_fp8": _FP8,
-}
+_Bits = Annotated[int, *whole_number(1, 32)]
+_GroupSize = Annotated[int, *whole_number(-1, (1 << 31) - 1)]
+
+
+class _AnyMethod(JsonObject):
+    quant_method: Text | None = None
+
+
+class _Weights(JsonObject):
+    num_bits: _Bits
+    type: Text = "int"
+    symmetric: bool = True
+    strategy: Text | None = None
+    group_size: _GroupSize | None = None
+    block_structure: list[Positive] | None = None
+
+
+class _Group(JsonObject):
+    targets: list[Text]
+    format: Text | None = None
+    weights: _Weights | None = None
+
+
+class _TransformStep(JsonObject):
+    location: Text
+
+
+class _Transform(JsonObject):
+    apply: list[_TransformStep]
+
+
+class _Transforms(JsonObject):
+    config_groups: dict[Text, _Transform] = {}
+
+
+class _CompressedTensors(JsonObject):
+    format: Text | None = None
+    config_groups: dict[Text, _Group] | None = None
+    ignore: list[Text] | None = None
+    sparsity_config: JsonObject | None = None
+    transform_config: _Transforms | None = None
+
+
+class _Awq(JsonObject):
+    bits: _Bits
+    group_size: _GroupSize | None = None
+    modules_to_not_convert: list[Text] | None = None
+
+
+class _Gptq(JsonObject):
+    bits: _Bits
+    group_size: _GroupSize | None = None
+    modules_in_block_to_quantize: list[list[Text]] | None = None
+    dynamic: dict[Text, JsonObject] | None = None
+
+
+class _Fp8(JsonObject):
+    weight_block_size: list[Positive] | None = None
+
+
+_BY_METHOD = {"compressed-tensors": _CompressedTensors, "awq": _Awq, "gptq": _Gptq, "fp8": _Fp8, "fbgemm_fp8": _Fp8}
 
 
 def require_well_formed(quantization: Any, model: str) -> None:
     if not isinstance(quantization, dict):
         raise MoequantError(f"the quantization_config of {model} must be a JSON object")
     try:
-        require_layout(quantization, {"quant_method?": (str, None)})
-        require_layout(quantization, _LAYOUTS.get(quantization.get("quant_method", ""), {}))
+        method = validate(_AnyMethod, quantization).quant_method
+        validate(_BY_METHOD.get(method, JsonObject), quantization)
         for pattern in _patterns(quantization):
             re.compile(pattern)
         if any(len(block) != 2 for block in block_shapes(quantization)):

@@ -22,11 +22,12 @@ from moequant.pipeline.job import Job, open_source, prepare_job
 from moequant.pipeline.resources import can_overlap, place_activations, require_room, resume_points, saved_inputs
 from moequant.pipeline.writer import Writer
 from moequant.planning.plan import make_budget, make_plan
-from moequant.recipe import DEFAULT_RECIPE, load_recipe
+from moequant.recipe import load_recipe
 from moequant.schemes.packing import PackedWeight
 from moequant.solver.head import solve_head
 from moequant.solver.layer import LayerState, quantized_sites, solve_layer
 from moequant.system.numerics import pinned_numerics
+from moequant.system.options import DEFAULT_RECIPE
 from moequant.system.overlap import Background
 from moequant.system.progress import MUTE, SILENT, Progress
 from moequant.system.ranks import Ranks

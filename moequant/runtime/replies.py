@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from transformers import GenerationConfig, TextStreamer
@@ -13,17 +13,19 @@ from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
 from moequant.runtime.generation_config import read_generation_config
 from moequant.runtime.loader import load
-from moequant.system.json_layout import require_layout
 from moequant.system.progress import SILENT, Progress
+from moequant.system.validation import JsonObject, Text, validate, whole_number
 
-_TOKEN = range(-(1 << 31), 1 << 31)
-# Where a reply ends and what it may not hold.
-_HEEDED = {
-    "stop_strings": ([str], None),
-    "suppress_tokens": ([_TOKEN], None),
-    "begin_suppress_tokens": ([_TOKEN], None),
-    "bad_words_ids": ([[_TOKEN]], None),
-}
+_Tokens = list[Annotated[int, *whole_number(-(1 << 31), (1 << 31) - 1)]]
+
+
+class _Heeded(JsonObject):
+    """Where a reply ends and what it may not hold."""
+
+    stop_strings: list[Text] | None
+    suppress_tokens: _Tokens | None
+    begin_suppress_tokens: _Tokens | None
+    bad_words_ids: list[_Tokens] | None
 
 
 def reply(
@@ -76,11 +78,11 @@ def reply(
 def _greedy(checkpoint: Checkpoint, tokenizer: Any, vocabulary: int) -> Any:
     """Settings for a greedy reply. Most of a checkpoint's own would choose another way of decoding."""
     stored = read_generation_config(checkpoint)
-    heeded = {key: getattr(stored, key) or None for key in _HEEDED}
+    heeded = {key: getattr(stored, key) or None for key in _Heeded.model_fields}
     if isinstance(heeded["stop_strings"], str):
         heeded["stop_strings"] = [heeded["stop_strings"]]
     try:
-        require_layout(heeded, _HEEDED)
+        validate(_Heeded, heeded)
     except MoequantError as error:
         raise MoequantError(f"the generation settings of {checkpoint.name} are not valid: {error}") from error
     # transformers refuses to ban a word that the model cannot write.

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+DEFAULT_RECIPE = "per-expert-awq"  # not in recipe.py, so that --help need not import pydantic
+
 
 def flag(keyword: str) -> str:
     return f"--{keyword.replace('_', '-')}"

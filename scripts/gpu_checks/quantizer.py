@@ -22,7 +22,7 @@ import triton
 
 import moequant
 from moequant.models.architecture import Architecture
-from moequant.recipe import built_in_recipes, load_recipe
+from moequant.recipe import RECIPES, load_recipe
 from moequant.system.progress import Progress
 from scripts.gpu_checks import solver
 from scripts.gpu_checks.emulator import emulated_gpu
@@ -50,7 +50,7 @@ def parse_arguments(arguments):
     parser.add_argument("--shape", choices=SHAPES, default="Qwen3-30B-A3B")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--samples", type=int, help="windows of calibration; by default as many as `quantize` takes")
-    parser.add_argument("--recipes", nargs="+", choices=built_in_recipes(), default=list(built_in_recipes()))
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES.built_in, default=list(RECIPES.built_in))
     parser.add_argument("--runs", type=int, default=2, help="of each recipe")
     parser.add_argument("--sources", type=Path, help="keep the random model in this folder, and use it again")
     parser.add_argument("--rehearse", action="store_true")

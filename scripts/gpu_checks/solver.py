@@ -9,11 +9,12 @@ import torch
 from moequant.algorithms.gptq import gptq_round
 from moequant.algorithms.hessian import HessianAccumulator
 from moequant.algorithms.scale_search import search_group_scales
-from moequant.recipe import DEFAULT_RECIPE, load_recipe
+from moequant.recipe import load_recipe
 from moequant.schemes.integer import Grid
 from moequant.solver.rounding import CLIP_RATIOS, Inputs, round_weight
 from moequant.system import first_use
 from moequant.system.devices import HOST, solver_elements
+from moequant.system.options import DEFAULT_RECIPE
 from scripts.gpu_checks.problems import random_rounding, same_rows
 
 _GRID = Grid(4, 128, torch.bfloat16)

@@ -172,3 +172,4 @@ def test_help_and_recipes_do_not_import_torch():
         assert run.returncode == 0
         assert run.stdout
         assert "torch" not in run.stderr
+        assert arguments != ["--help"] or "pydantic" not in run.stderr  # typer imports it for a command's options

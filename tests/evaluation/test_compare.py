@@ -190,7 +190,7 @@ def test_a_candidate_that_gives_nan_never_passes(source, tmp_path):
         (("--seq-len", 513), "longer than the model's context of 512"),
         (("--data", "absent.txt"), "no such data file"),
         (("--suite", "absent"), "not one of full, quick, standard"),
-        (("--tasks", "mmlu", "--limit", 0), "limit of mmlu must be"),
+        (("--tasks", "mmlu", "--limit", 0), "--limit must be a whole number from 1"),
         (("--tasks", "mmlu", "--backend", "sglang"), "must be hf or vllm"),
         (("--tasks", "mmlu", "--vllm-args", "seed=1"), "needs --backend vllm"),
         (("--tasks", "mmlu", "--task-data", "absent"), "must be a folder"),

@@ -19,10 +19,11 @@ def test_flags_fill_in_and_cap_a_suite():
     ("text", "cause"),
     [
         ("mmlu: {num_fewshots: 5}", "did you mean `num_fewshot`"),
-        ("mmlu: {limit: 0.5}", "limit of mmlu must be a whole number"),
-        ("mmlu: 5", "must hold a mapping"),
+        ("mmlu: {limit: 0.5}", "`mmlu.limit` must be a whole number"),
+        ("mmlu: 5", "`mmlu` must hold lines of the form"),
+        ("mmlu:\nmmlu: {limit: 5}", "line 2: `mmlu` is set twice"),
         ("- mmlu", "lines of the form"),
-        ("mmlu: {", "suite.yaml: while parsing"),
+        ("mmlu: {", "suite.yaml is not valid YAML: while parsing"),
     ],
 )
 def test_a_mistake_in_a_suite_is_named(tmp_path, text, cause):

@@ -1,4 +1,4 @@
-"""Measure the expert cache on a CPU. docs/performance.md describes the method.
+"""Measure the expert cache on a CPU. docs/results.md has the figures.
 
     python -m scripts.expert_cache hits   OUT DATA   --json FILE     hit rates beside LRU, LFU and the optimum
     python -m scripts.expert_cache timing OUT SOURCE --json FILE     time and memory beside accelerate (Linux)

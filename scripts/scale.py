@@ -3,7 +3,7 @@
     python -m scripts.scale CONFIGS WORK [CASE]... --json FILE
 
 CONFIGS holds Qwen3-30B-A3B.json and Mixtral-8x7B-v0.1.json, the models' config.json. Each case replaces only its own
-result in FILE. docs/scale.md has the figures.
+result in FILE. docs/results.md has the figures.
 """
 
 import argparse

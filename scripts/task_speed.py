@@ -2,7 +2,7 @@
 
     python -m scripts.task_speed MODEL TASK... --num-fewshot 5 --limit 20 [--task-data DIR] [--json FILE]
 
-Loading is left out. Each task replaces only its own result in FILE. docs/speed.md has the figures.
+Loading is left out. Each task replaces only its own result in FILE. docs/results.md has the figures.
 """
 
 import argparse

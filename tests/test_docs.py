@@ -1,14 +1,18 @@
-"""Every `moequant` command that the docs show runs, on a tiny model."""
+"""The docs' commands run on a tiny model, what they name exists, and their figures are the measured ones."""
 
 import contextlib
+import json
 import re
 import shlex
 import shutil
 from pathlib import Path
+from statistics import geometric_mean
 
 import pytest
+import yaml
 
 from moequant.benchmark.engines import Session
+from moequant.recipe import load_recipe
 from tests.evaluation.task_rows import write_rows, write_task_data
 
 ROOT = Path(__file__).parents[1]
@@ -24,9 +28,17 @@ SHORTER = {
 }
 
 
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def table_rows(page):
+    lines = page.read_text(encoding="utf-8").splitlines()
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("| ")]
+
+
 def commands(page):
-    blocks = re.findall(r"^```bash\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-    lines = (line.removeprefix("scripts/setup.sh ") for block in blocks for line in block.splitlines())
+    lines = (line.removeprefix("scripts/setup.sh ") for block in blocks(page, "bash") for line in block.splitlines())
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("moequant ")]
 
 
@@ -71,3 +83,49 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], link
+
+
+def test_the_readme_lists_every_page():
+    linked = re.findall(r"^\|.*", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)
+    assert {*re.findall(r"\(docs/([\w-]+\.md)\)", "".join(linked))} == {page.name for page in PAGES[1:]}
+
+
+def test_the_files_that_the_docs_name_exist():
+    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+    files = re.findall(r"(?<![\w/])(?:moequant|scripts|tests|eval)/[\w./-]*[\w/]", text)
+    modules = re.findall(r"python -m ([\w.]+)", text)
+    assert files and modules
+    named = [*files, *(f"{module.replace('.', '/')}.py" for module in modules)]
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_imports_work():
+    lines = [line for page in PAGES for block in blocks(page, "python") for line in block.splitlines()]
+    names = {}
+    exec("\n".join(line for line in lines if line.startswith(("from ", "import "))), names)
+    assert {"moe_forward", "prepare_experts", "prepare_linear", "Routing"} <= names.keys()
+
+
+def test_the_reference_has_every_recipe_key_and_its_default(tmp_path):
+    rows = [row for row in table_rows(ROOT / "docs/recipes.md") if row[-3] != "Key"]
+    documented = {"stages": {}}
+    section = documented
+    for *stage, keys, defaults, _ in rows:
+        if any(stage):
+            section = documented["stages"].setdefault(stage[0].split("`")[1], {})
+        values = [yaml.safe_load(value.strip("`")) if value else "" for value in defaults.split(", ")]
+        section.update(zip(keys.replace("`", "").split(", "), values, strict=True))
+    (tmp_path / "all.yaml").write_text(yaml.safe_dump({"stages": dict.fromkeys(documented["stages"])}))
+    assert load_recipe(tmp_path / "all.yaml").as_dict() == documented
+    assert load_recipe("max-quality").as_dict()["stages"].keys() <= documented["stages"].keys()
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/results.md"])
+def test_each_row_of_kl_is_a_measured_run(name):
+    runs = json.loads((ROOT / "eval/results/accuracy.json").read_text())["runs"].values()
+    measured = [[run["kl"][text] for text in ("wiki", "chat", "zh")] for run in runs]
+    measured = [pytest.approx([*kl, geometric_mean(kl)], abs=0.00051) for kl in measured]
+    rows = [[float(cell) for cell in row if re.fullmatch(r"\d\.\d{3}", cell)] for row in table_rows(ROOT / name)]
+    shown = [row[:4] for row in rows if len(row) >= 4]
+    assert shown
+    assert [row for row in shown if row not in measured] == []

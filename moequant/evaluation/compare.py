@@ -1,4 +1,4 @@
-"""A source beside its quantized copies: size, fidelity and task scores. docs/evaluation.md describes the result."""
+"""A source beside its quantized copies: size, fidelity and task scores. docs/outputs.md describes the result."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -6,7 +6,7 @@
 
 First the solver's kernels are compared with torch, and its loss with a CPU's. Then each recipe quantizes the model
 twice, and the bytes are compared. The first run also pays for warming up. Each result replaces only its namesake in
-FILE. The exit status is 1 if a check fails. docs/scale.md has the figures.
+FILE. The exit status is 1 if a check fails.
 """
 
 import argparse

@@ -18,7 +18,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from moequant.algorithms.scale_search import expand, round_to_nearest, search_group_scales
+from moequant.algorithms.scale_search import fake_quantize
 from moequant.checkpoint.manifest import library_versions
 from moequant.checkpoint.reader import Checkpoint
 from moequant.data.windows import Windows
@@ -27,8 +27,7 @@ from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
 from moequant.models.written import as_written
 from moequant.recipe import load_recipe
-from moequant.schemes.integer import Grid
-from moequant.solver.rounding import CLIP_RATIOS
+from moequant.schemes.integer import IntegerScheme
 from moequant.system.devices import choose_device
 from scripts.timed import timed
 
@@ -101,10 +100,9 @@ def as_scored(run, output, source):
     def layer(index):
         weights = (output if index < run.get("layers", index + 1) else rest).layer(index)
         if bits := run.get("router_bits"):
-            name, grid = f"{output.architecture.router}.weight", Grid(bits, 128, output.checkpoint.dtype)
+            name, scheme = f"{output.architecture.router}.weight", IntegerScheme(bits, 128, output.checkpoint.dtype)
             router = weights[name].float()[None]
-            scales = search_group_scales(router, None, grid, CLIP_RATIOS[bits])
-            weights[name] = expand(round_to_nearest(router, scales, grid), scales)[0].to(weights[name].dtype)
+            weights[name] = fake_quantize(router, scheme, scheme.clip_ratios(has_data=True))[0].to(weights[name].dtype)
         return weights
 
     scored.layer = layer

@@ -20,10 +20,11 @@ from safetensors.torch import save_file
 
 from moequant.checkpoint.tensor_files import INDEX, TensorFiles
 from moequant.formats.compressed_tensors import FORMAT
-from moequant.formats.targets import Scheme, Targets
+from moequant.formats.targets import Targets
 from moequant.models.architecture import Architecture
 from moequant.models.families import OUTPUT_PROJECTIONS
 from moequant.models.stored import disk_name, expert_modules
+from moequant.schemes.integer import IntegerScheme
 from moequant.schemes.packing import PackedWeight
 
 SHAPES = {
@@ -45,7 +46,7 @@ SHAPES = {
         "tie_word_embeddings": False,
     }
 }
-SCHEME = Scheme(4, 128)
+SCHEME = IntegerScheme(4, 128)
 DISTINCT = 7  # matrices of each shape
 
 
@@ -107,7 +108,7 @@ def _matrix(rows, columns, writes_to_stream, seed):
     codes = torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed)).mul_(2.5).round_().clamp_(-7, 7)
     step = (0.05 if writes_to_stream else 1) / (2.5 * columns**0.5)
     scales = torch.full((rows, columns // SCHEME.group_size), step, dtype=torch.bfloat16)
-    packed = PackedWeight.from_codes(codes, scales, SCHEME.bits)
+    packed = PackedWeight.from_integers(codes, scales, SCHEME.bits)
     return packed, packed.dequantize()
 
 

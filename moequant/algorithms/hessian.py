@@ -21,7 +21,7 @@ class HessianAccumulator:
 
     @property
     def sums(self) -> tuple[Tensor, Tensor]:
-        """Adding another Gram's to these, in place, is the same as adding its rows."""
+        """Adding another accumulator's to these, in place, is the same as adding its rows."""
         return self._upper, self._weight
 
     def add(self, expert: int, rows: Tensor, weights: Tensor | None = None) -> None:

@@ -11,7 +11,7 @@ def expert_scores(ids: Tensor, outputs: Tensor, stream: Tensor, experts: int, sc
     stream [T] the norm of each token's residual stream.
 
     `reap` is the mean over an expert's own tokens (Lasby et al. 2025). It cannot tell an expert that every token
-    uses from one that few do, so `energy` sums instead: the squared share of the stream that would go missing.
+    uses from one that few do, so `energy` sums instead: the squared share of the residual stream that would go missing.
     """
     ids, values = ids.flatten().cpu(), (outputs if score == "reap" else (outputs / stream[:, None]).square())
     totals = ids.bincount(values.flatten().cpu().double(), minlength=experts)  # on the host, where sums are repeatable

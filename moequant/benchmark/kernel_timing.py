@@ -128,7 +128,7 @@ def _randomize(stack: Tensor, group_size: int, generator: torch.Generator) -> Pa
         -(2**31), 2**31, generator=generator
     )
     scales = stack.new_empty(experts, rows, columns // group_size).normal_(0, 0.2 / columns**0.5, generator=generator)
-    packed = PackedWeight(words, scales, 4)
+    packed = PackedWeight.from_words(words, scales, 4)
     for expert, matrix in enumerate(stack):
         matrix.copy_(packed[expert].dequantize())
     return packed

@@ -11,7 +11,7 @@ import yaml
 from transformers import CONFIG_MAPPING
 
 from moequant.checkpoint.manifest import mean_expert_error, starved_experts
-from moequant.formats.compressed_tensors import FORMATS
+from moequant.formats.registry import FORMATS
 from moequant.formats.targets import describe_schemes, experts_differ
 from moequant.system.sizes import format_size
 

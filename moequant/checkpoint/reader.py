@@ -17,10 +17,11 @@ from moequant.checkpoint.stale_config import PLAIN_DTYPES, has_own_head, is_left
 from moequant.checkpoint.tensor_files import TensorFiles
 from moequant.errors import MoequantError
 from moequant.formats import fp8
-from moequant.formats.compressed_tensors import FORMAT, FORMATS, Format, Scheme
-from moequant.formats.other_tools import expand, has_scattered_groups
+from moequant.formats.base import Format
 from moequant.formats.quantization_config import require_well_formed
+from moequant.formats.registry import FORMATS
 from moequant.schemes.packing import PackedWeight
+from moequant.schemes.scheme import Scheme
 from moequant.system.devices import HOST
 
 Weight = Tensor | PackedWeight
@@ -36,9 +37,12 @@ def is_finite(weight: Weight) -> bool:
 class Checkpoint:
     """Opening one downloads its config alone; the weights are fetched when first needed."""
 
-    def __init__(self, model: str | Path, config_file: Path | None = None) -> None:
-        """`config_file` is for an output that is yet to be given its config."""
-        self.name, self._config_file = str(model), config_file
+    def __init__(self, model: str | Path, config_file: Path | None = None, dequantize: bool = False) -> None:
+        """`config_file` is for an output that is yet to be given its config.
+
+        With `dequantize` no weight is read packed. A source is opened so, since what rewrites it needs plain tensors.
+        """
+        self.name, self._config_file, self._dequantizes = str(model), config_file, dequantize
         self.config = fetch_config(config_file or model)
         if not isinstance(self.config.get("text_config") or {}, dict):
             raise MoequantError(f"the text_config of {model} must be a JSON object")
@@ -70,7 +74,7 @@ class Checkpoint:
     @cached_property
     def packing_obstacle(self) -> str | None:
         """Why its quantized matrices are read as plain tensors, if they are."""
-        return FORMAT.packing_obstacle(self.quantization) if self.format is FORMAT else None
+        return self.format.packing_obstacle(self.quantization) if self.format else None
 
     def require_packed(self) -> None:
         if self.packing_obstacle:
@@ -139,8 +143,8 @@ class Checkpoint:
     def parts(self, name: str) -> list[str]:
         """The tensors on disk that make up the weight `name`; none if it is absent."""
         module, is_weight = name.removesuffix(".weight"), name.endswith(".weight")
-        if self._is_dequantized(name):
-            candidates = [f"{module}.{suffix}" for suffix in (*FORMAT.suffixes, *FORMAT.other_suffixes)]
+        if self.format and self._has_no_scheme(name):
+            candidates = [f"{module}.{suffix}" for suffix in (*self.format.suffixes, *self.format.other_suffixes)]
         elif self.format and is_weight and f"{module}.{self.format.marker}" in self.tensors:
             candidates = [f"{module}.{suffix}" for suffix in self.format.suffixes]
         elif name in self.tensors and self._may_be_scaled(name):
@@ -155,14 +159,14 @@ class Checkpoint:
         A plain or FP8 weight is read onto `device`.
         """
         module = name.removesuffix(".weight")
-        if columns and (self._is_dequantized(name) or (name not in self.tensors and self.parts(name))):
+        if self.format and columns and (self._has_no_scheme(name) or (name not in self.tensors and self.parts(name))):
             try:
-                return self._decode(module, columns)
+                return self._decode(self.format, module, columns)
             except MoequantError as error:
                 raise MoequantError(f"{module} in {self.name} cannot be read: {error}") from error
         tensor = self.tensors.read(name, device)
         if self.format and columns and tensor.ndim == 2 and (declared := self._declared_by_name(module)):
-            raise MoequantError(f"{self.name} stores {module} unquantized, but its config says {declared}")
+            raise MoequantError(f"{self.name} stores {module} unquantized, but its config says {declared.name}")
         if columns and tensor.ndim > 1 and not tensor.is_floating_point():
             raise MoequantError(f"{self.name} stores {name} as {tensor.dtype}, which its config does not explain")
         try:
@@ -225,42 +229,21 @@ class Checkpoint:
             foreign.append(zeros)
         if foreign:
             raise MoequantError(f"it is FP8 that needs {foreign[0]} beside its scale, and that is not decoded")
-        return fp8.decode_fp8(tensor, self.tensors.read(scales[0], tensor.device), self.quantization, self.dtype)
+        return fp8.dequantize_fp8(tensor, self.tensors.read(scales[0], tensor.device), self.quantization, self.dtype)
 
-    def _is_dequantized(self, name: str) -> bool:
+    def _has_no_scheme(self, name: str) -> bool:
         return bool(self.packing_obstacle) and name.endswith(".weight") and f"{name}_scale" in self.tensors
 
-    def _decode(self, module: str, columns: int) -> Weight:
-        def part(suffix: str) -> Tensor:
+    def _decode(self, format: Format, module: str, columns: int) -> Weight:
+        def stored(suffix: str) -> Tensor:
             return self.tensors[f"{module}.{suffix}"]
 
-        if self.format is FORMAT:
-            self._require_declared_parts(module)
-        if self.packing_obstacle:
-            if not (settings := FORMAT.settings(self.quantization, module)):
-                raise MoequantError("it is stored quantized, and its config does not say how")
-            return expand(part, settings, f"{module}.{FORMAT.marker}" in self.tensors, columns).to(self.dtype)
-        assert self.format
-        weight, declared = self.format.decode(part, columns), self.format.declared(self.quantization, module)
-        stored = Scheme(weight.bits, weight.group_size)
-        if declared != stored and not (declared == Scheme(weight.bits, -1) and stored.group_size == columns):
-            raise MoequantError(f"it is stored as {stored}, but its config says {declared}")
-        return weight
-
-    def _require_declared_parts(self, module: str) -> None:
-        """Engines differ on whether they heed zero points or an order that only the tensors announce."""
-        zeros, groups = f"{module}.weight_zero_point", f"{module}.weight_g_idx"
-        if zeros not in self.tensors and groups not in self.tensors:
-            return
-        settings = FORMAT.settings(self.quantization, module) or {}
-        if zeros in self.tensors and settings.get("symmetric", True) and self.tensors[zeros].float().any():
-            raise MoequantError("it has zero points, which its config does not declare")
-        if (
-            groups in self.tensors
-            and not has_scattered_groups(settings)
-            and (self.tensors[groups].flatten().diff() < 0).any()
-        ):
-            raise MoequantError("its columns are reordered (g_idx), which its config does not declare")
+        weight = format.read(
+            self.quantization, module, stored, lambda each: f"{module}.{each}" in self.tensors, columns
+        )
+        if isinstance(weight, Tensor):
+            return weight.to(self.dtype)
+        return weight.dequantize(self.dtype) if self._dequantizes else weight
 
     def _declared_by_name(self, module: str) -> Scheme | None:
         """A target by class is left out: whether a module is a Linear differs between engines."""

@@ -1,4 +1,4 @@
-"""File formats: how a packed matrix becomes named tensors and back, and how a config announces them."""
+"""The compressed-tensors format."""
 
 import re
 from collections import defaultdict
@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from moequant.errors import MoequantError
-from moequant.formats.auto_formats import Awq, Gptq
-from moequant.formats.other_tools import has_scattered_groups
+from moequant.formats.base import BySuffix, Config, Format
+from moequant.formats.other_tools import dequantize, has_scattered_groups
 from moequant.formats.quantization_config import config_groups, needs_more_than_weights, quantized_at_run_time
-from moequant.formats.targets import Scheme, Targets, layers_pattern
+from moequant.formats.targets import Targets, layers_pattern
+from moequant.schemes.integer import IntegerScheme
 from moequant.schemes.packing import PackedWeight, checked_weight
+from moequant.schemes.scheme import Scheme
 
 # Engines disagree on the names of the block and the projections, so this takes every spelling. It must take no other
 # part of the block: transformers' Llama-4 experts have their activation as a module beside the projections.
@@ -32,31 +34,47 @@ _DEQUANTIZED_LAYOUTS = {
 }
 
 
-class CompressedTensors:
+class CompressedTensors(Format):
     """Symmetric `pack-quantized`: the only format that stock vLLM and stock transformers both load."""
 
     name = "compressed-tensors"
     marker = "weight_packed"
     suffixes = ("weight_packed", "weight_scale", "weight_shape")
-    # What other tools may store beside them.
     other_suffixes = (
         *("weight", "weight_zero_point", "weight_g_idx", "weight_global_scale"),
         *(f"{side}_{name}" for side in ("input", "output") for name in ("scale", "zero_point", "global_scale")),
     )
-    half_scales = False  # they are stored in the model's dtype
-    caveat: str | None = None  # where it does not load rightly
+
+    def overhead(self, columns: int) -> int:
+        return 2 * torch.int64.itemsize  # weight_shape
 
     def encode(self, weight: PackedWeight) -> dict[str, Tensor]:
         return dict(zip(self.suffixes, (weight.words, weight.scales, torch.tensor(weight.shape)), strict=True))
 
-    def decode(self, part: Callable[[str], Tensor], columns: int) -> PackedWeight:
-        words, scales, shape = map(part, self.suffixes)
+    def decode(self, stored: BySuffix, columns: int) -> PackedWeight:
+        words, scales, shape = map(stored, self.suffixes)
         weight = checked_weight(words, scales, columns)
         if shape.tolist() != list(weight.shape):
             raise MoequantError(f"its weight_shape is not that of its codes, {list(weight.shape)}")
         return weight
 
-    def config(self, targets: Targets) -> dict[str, Any]:
+    def read(
+        self, config: Config, module: str, stored: BySuffix, has: Callable[[str], bool], columns: int
+    ) -> PackedWeight | Tensor:
+        settings = self.settings(config, module) or {}
+        # Engines differ on whether they heed zero points or an order that only the tensors announce.
+        if has("weight_zero_point") and settings.get("symmetric", True) and stored("weight_zero_point").float().any():
+            raise MoequantError("it has zero points, which its config does not declare")
+        is_reordered = has("weight_g_idx") and (stored("weight_g_idx").flatten().diff() < 0).any()
+        if is_reordered and not has_scattered_groups(settings):
+            raise MoequantError("its columns are reordered (g_idx), which its config does not declare")
+        if not self.packing_obstacle(config):
+            return super().read(config, module, stored, has, columns)
+        if not settings:
+            raise MoequantError("it is stored quantized, and its config does not say how")
+        return dequantize(stored, settings, has(self.marker), columns)
+
+    def config(self, targets: Targets) -> Config:
         """transformers reads one scheme for all experts, from the first group that has "experts" in a target. With
         `dequantize=True` it reads one for all dense matrices, from the first that has not."""
         experts: dict[Scheme, list[str]] = defaultdict(list)
@@ -90,8 +108,7 @@ class CompressedTensors:
             ],
         }
 
-    def check(self, config: dict[str, Any]) -> None:
-        """Refuse what neither `decode` nor `dequantize` would read rightly."""
+    def check(self, config: Config) -> None:
         if obstacle := needs_more_than_weights(config):
             raise MoequantError(obstacle)
         if not any(group.get("weights") for group in config_groups(config)):
@@ -103,8 +120,7 @@ class CompressedTensors:
             if bits not in {"int": range(1, 9), "float": (4, 8)}.get(kind, ()):
                 raise MoequantError(f"moequant does not read {bits}-bit {kind} weights")
 
-    def packing_obstacle(self, config: dict[str, Any]) -> str | None:
-        """Why no kernel here runs it, so that its matrices are read dequantized."""
+    def packing_obstacle(self, config: Config) -> str | None:
         if "activations" in quantized_at_run_time(config):
             return "it quantizes its activations"
         for weights in filter(None, (group.get("weights") for group in config_groups(config))):
@@ -120,11 +136,11 @@ class CompressedTensors:
             return "its config does not declare compressed, pack-quantized weights"
         return None
 
-    def declared(self, config: dict[str, Any], module: str, by_class: bool = True) -> Scheme | None:
+    def declared(self, config: Config, module: str, by_class: bool = True) -> Scheme | None:
         weights = self.settings(config, module, by_class)
-        return Scheme(weights["num_bits"], weights.get("group_size") or -1) if weights else None
+        return IntegerScheme(weights["num_bits"], weights.get("group_size") or -1) if weights else None
 
-    def settings(self, config: dict[str, Any], module: str, by_class: bool = True) -> dict[str, Any] | None:
+    def settings(self, config: Config, module: str, by_class: bool = True) -> dict[str, Any] | None:
         """The `weights` of the group that an engine will assume for a module, by vLLM's order of matching."""
         groups, kind = config_groups(config), "Embedding" if module.endswith("embed_tokens") else "Linear"
         matches = [g for g in groups if is_named(module, g["targets"])]
@@ -134,7 +150,7 @@ class CompressedTensors:
     @staticmethod
     def _group(patterns: list[str], scheme: Scheme) -> dict[str, Any]:
         weights = {
-            "num_bits": scheme.bits,
+            "num_bits": scheme.levels.bits,
             "type": "int",
             "symmetric": True,
             "strategy": "group",
@@ -154,7 +170,7 @@ def is_named(module: str, patterns: Sequence[str]) -> bool:
 def _loud_order(scheme: Scheme) -> tuple[int, int]:
     """Sorts first the scheme in which the others cannot be read: 4-bit codes read as 8 give too few columns, and
     smaller groups find too few scales. The other way round, transformers decodes garbage and raises nothing."""
-    return -scheme.bits, scheme.group_size
+    return -scheme.levels.bits, scheme.group_size
 
 
 def is_misread_in_silence(matrices: Collection[tuple[Scheme, int]]) -> bool:
@@ -162,12 +178,12 @@ def is_misread_in_silence(matrices: Collection[tuple[Scheme, int]]) -> bool:
 
     Read as 8-bit, a 4-bit matrix that is two groups wide makes one group, which its two scales stretch to full width.
     """
-    first = min((scheme for scheme, _ in matrices), key=_loud_order, default=Scheme(4, 0))
-    narrower = {(scheme.group_size, width) for scheme, width in matrices if scheme.bits < first.bits}
+    first = min((scheme for scheme, _ in matrices), key=_loud_order, default=IntegerScheme(4, 0))
+    narrower = {(scheme.group_size, width) for scheme, width in matrices if scheme.levels.bits < first.levels.bits}
     return narrower == {(first.group_size, 2 * first.group_size)}
 
 
-def _layouts(config: dict[str, Any]) -> set[str]:
+def _layouts(config: Config) -> set[str]:
     """Those that the config names, for all its weights or for a group of them."""
     groups = [group for group in config_groups(config) if group.get("weights")]
     return {each["format"] for each in (config, *groups) if each.get("format")}
@@ -179,6 +195,4 @@ def _layer_patterns(by_layer: Mapping[int, Scheme | None]) -> Iterator[tuple[Sch
         yield scheme, layers_pattern([index for index, each in by_layer.items() if each == scheme], len(by_layer))
 
 
-Format = CompressedTensors | Awq | Gptq
 FORMAT = CompressedTensors()  # the default
-FORMATS: dict[str, Format] = {FORMAT.name: FORMAT, Awq.name: Awq(), Gptq.name: Gptq()}

@@ -8,8 +8,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from moequant.formats.auto_formats import Awq, Gptq
-from moequant.formats.compressed_tensors import FORMAT, FUSED_AS, MIXED_EXPERTS_NOTICE, Format, is_named
+from moequant.formats.auto_formats import AwqFormat, GptqFormat
+from moequant.formats.base import Format
+from moequant.formats.compressed_tensors import FORMAT, FUSED_AS, MIXED_EXPERTS_NOTICE, is_named
 from moequant.formats.quantization_config import config_groups
 
 # The values that each key may have, where None stands for absent too. Any value will do for a key with none listed.
@@ -34,8 +35,8 @@ _WEIGHTS: _Allowed = {
     **dict.fromkeys(("num_bits", "type", "symmetric", "strategy", "group_size", "observer", "observer_kwargs"), ()),
 }
 _BY_FORMAT: Mapping[str, _Allowed] = {
-    Awq.name: {"zero_point": (True,), "format": (None, "gemm"), "lm_head": _OFF},
-    Gptq.name: {
+    AwqFormat.name: {"zero_point": (True,), "format": (None, "gemm"), "lm_head": _OFF},
+    GptqFormat.name: {
         "sym": (True,),
         "desc_act": (False,),
         "format": (None, "gptq"),

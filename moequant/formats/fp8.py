@@ -11,12 +11,13 @@ from torch import Tensor
 from moequant.errors import MoequantError
 from moequant.formats.other_tools import scale_factors
 from moequant.formats.quantization_config import block_shapes, config_groups, needs_more_than_weights
+from moequant.schemes.scheme import scale_blocks_
 
 # After a weight's name: DeepSeek's spelling, that of most others, and ModelOpt's for stacked experts. All multiply.
 SCALE_SUFFIXES = ("_scale_inv", "_scale", "_weight_scale")
 OTHER_SCALE_NAMES = ("scale", "qscale_weight")  # after a module's name: DeepSeek-V4's, and Mistral's
 ZERO_POINT_SUFFIX = "_zero_point"
-# After a module's name: what would enter a weight's value or its input in a way that `decode_fp8` does not follow.
+# After a module's name: what would enter a weight's value or its input in a way that `dequantize_fp8` does not follow.
 FOREIGN_PARTS = ("weight_scale_2", "weight_global_scale", "weight_g_idx", "pre_quant_scale")
 # For rounding activations and the KV cache. They say nothing of the weights, and a fold or a rotation outdates them.
 RUN_TIME_SCALE = re.compile(
@@ -29,7 +30,7 @@ _DEFAULT_BLOCK, _MX_BLOCK = (128, 128), (1, 32)
 
 
 def is_fp8_config(quantization: dict[str, Any]) -> bool:
-    """Whether all that it quantizes is stored as FP8, in a way that `decode_fp8` undoes."""
+    """Whether all that it quantizes is stored as FP8, in a way that `dequantize_fp8` undoes."""
     if algorithm := _modelopt_algorithm(quantization):
         return algorithm in _MODELOPT_ALGORITHMS
     if not (groups := config_groups(quantization)):
@@ -65,7 +66,7 @@ def looks_unscaled(weight: Tensor) -> bool:
     return weight.ndim < 2 or not weight.numel() or bool(weight.float().abs().max() < _LARGEST_WEIGHT)
 
 
-def decode_fp8(values: Tensor, scales: Tensor, quantization: dict[str, Any], dtype: torch.dtype) -> Tensor:
+def dequantize_fp8(values: Tensor, scales: Tensor, quantization: dict[str, Any], dtype: torch.dtype) -> Tensor:
     """values [..., N, K] times scales that are per tensor, expert, row or column, or per block with a ragged edge."""
     if values.ndim < 2:
         raise MoequantError("only matrices are decoded from FP8")
@@ -77,24 +78,21 @@ def decode_fp8(values: Tensor, scales: Tensor, quantization: dict[str, Any], dty
         factors = factors.reshape(1, 1).expand(*experts, 1, 1)
     elif factors.shape in ((*experts,), (*experts, 1), (*experts, rows)):
         factors = factors.reshape(*experts, -1, 1)
-    is_grid = factors.ndim == values.ndim and factors.shape[:-2] == (*experts,) and factors.numel()
-    if not is_grid or not (block := _block(factors.shape[-2:], (rows, columns), block_shapes(quantization))):
+    is_by_block = factors.ndim == values.ndim and factors.shape[:-2] == (*experts,) and factors.numel()
+    if not is_by_block or not (block := _block(factors.shape[-2:], (rows, columns), block_shapes(quantization))):
         raise MoequantError(f"its scales, {list(scales.shape)}, do not fit its shape {list(values.shape)}")
-    for axis, side, size in zip((-2, -1), block, (rows, columns), strict=True):
-        if factors.shape[axis] > 1:
-            factors = factors.repeat_interleave(side, axis).narrow(axis, 0, size)
-    return values.to(torch.float32, copy=True).mul_(factors).to(dtype)
+    return scale_blocks_(values.to(torch.float32, copy=True), factors, None, block).to(dtype)
 
 
-def _block(grid: Sequence[int], shape: Sequence[int], declared: Sequence[Sequence[int]]) -> Sequence[int] | None:
-    """The rows and columns that share a scale, if there is a block that cuts a matrix into that grid."""
+def _block(counts: Sequence[int], shape: Sequence[int], declared: Sequence[Sequence[int]]) -> Sequence[int] | None:
+    """The rows and columns that share a scale, if there is a block that cuts a matrix into those counts."""
     rows, columns = shape
-    # As in transformers, an even grid speaks for itself, but here not against a config that gives another block.
+    # As in transformers, counts that divide evenly imply a block, but here not against a config that gives another.
     implied = [] if declared else [_DEFAULT_BLOCK]
-    if not declared and rows % grid[0] == columns % grid[1] == 0:
-        implied.append((rows // grid[0], columns // grid[1]))
+    if not declared and rows % counts[0] == columns % counts[1] == 0:
+        implied.append((rows // counts[0], columns // counts[1]))
     for block in (*declared, *implied, _MX_BLOCK, shape, (1, columns), (rows, 1)):
-        if [math.ceil(size / side) for size, side in zip(shape, block, strict=True)] == list(grid):
+        if [math.ceil(size / side) for size, side in zip(shape, block, strict=True)] == list(counts):
             return block
     return None
 

@@ -1,13 +1,15 @@
-"""The compressed-tensors matrices that no kernel here runs, as plain tensors: weight = (code - zero point) × scale."""
+"""Dequantizing the compressed-tensors matrices that no `Scheme` stands for: (code - zero point) × scale."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moequant.errors import MoequantError
+from moequant.formats.base import BySuffix
+from moequant.schemes.scheme import scale_blocks_
 
 _E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])  # by 4-bit code
 _E8M0_BIAS = 127  # of the MX formats' scales, which are bare exponents
@@ -27,34 +29,38 @@ def scale_factors(scales: Tensor) -> Tensor:
     return scales.float()
 
 
-def expand(part: Callable[[str], Tensor], settings: Mapping[str, Any], is_packed: bool, columns: int) -> Tensor:
-    """[N, K] in fp32. `part` gives a module's tensors by suffix, and `settings` are its config group's `weights`."""
-    bits, stored = settings["num_bits"], part("weight_packed" if is_packed else "weight")
+def dequantize(stored: BySuffix, settings: Mapping[str, Any], is_packed: bool, columns: int) -> Tensor:
+    """[N, K] in fp32. `settings` are the module's config group's `weights`."""
+    bits, codes = settings["num_bits"], stored("weight_packed" if is_packed else "weight")
     is_integer = settings.get("type", "int") == "int"
     packed_dtype, plain_dtype = (torch.int32, torch.int8) if is_integer else (torch.uint8, torch.float8_e4m3fn)
-    if stored.ndim != 2 or stored.dtype != (packed_dtype if is_packed else plain_dtype):
-        raise MoequantError(f"its codes are {stored.dtype} {list(stored.shape)}, which its config does not describe")
-    straddles = is_packed and is_integer and _straddles_words(stored.shape[1], columns, bits)
+    if codes.ndim != 2 or codes.dtype != (packed_dtype if is_packed else plain_dtype):
+        raise MoequantError(f"its codes are {codes.dtype} {list(codes.shape)}, which its config does not describe")
+    straddles = is_packed and is_integer and _straddles_words(codes.shape[1], columns, bits)
     if not is_packed:
-        values = stored.float()
+        values = codes.float()
     elif is_integer:
-        values = _unpack(stored, columns, bits, straddles)
+        values = _unpack(codes, columns, bits, straddles)
     else:
-        values = _E2M1[torch.stack((stored & 15, stored >> 4), dim=-1).flatten(-2).long()]
+        values = _E2M1[torch.stack((codes & 15, codes >> 4), dim=-1).flatten(-2).long()]
 
-    def spread(grid: Tensor) -> Tensor:
-        groups = part("weight_g_idx").long() if has_scattered_groups(settings) else None
-        return _spread(grid.float(), settings, groups, *values.shape)
-
+    block = [1, settings["group_size"] if (settings.get("group_size") or -1) > 0 else values.shape[1]]
+    if settings.get("strategy") in ("tensor", "block"):
+        block = settings.get("block_structure") or list(values.shape)
+    is_scattered = has_scattered_groups(settings)
+    order = _grouped_order(stored("weight_g_idx").long(), block[1], values.shape[1]) if is_scattered else None
+    values = values if order is None else values[:, order]
     if not settings.get("symmetric", True):
-        zeros = part("weight_zero_point")
+        zeros = stored("weight_zero_point")
         if zeros.dtype == torch.int32 and zeros.ndim == 2:  # packed like the codes, but along the rows
             zeros = _unpack(zeros.T, len(values), bits, straddles).T
-        values -= spread(zeros)
-    scales = scale_factors(part("weight_scale"))
+        zeros = _by_block(zeros, block, values.shape)
+        scale_blocks_(values, torch.ones_like(zeros), -zeros, block)  # before scaling, where it is exact
+    scales = scale_factors(stored("weight_scale"))
     if settings.get("strategy") == "tensor_group":
-        scales = scales / part("weight_global_scale").float()
-    return values.mul_(spread(scales))
+        scales = scales / stored("weight_global_scale").float()
+    scale_blocks_(values, _by_block(scales, block, values.shape), None, block)
+    return values if order is None else values[:, order.argsort()]
 
 
 def _straddles_words(words: int, count: int, bits: int) -> bool:
@@ -77,16 +83,18 @@ def _unpack(words: Tensor, count: int, bits: int, straddles: bool) -> Tensor:
     return ((pairs[:, first_bits // 8] >> (first_bits % 8).int() & (1 << bits) - 1) - (1 << bits - 1)).float()
 
 
-def _spread(grid: Tensor, settings: Mapping[str, Any], groups: Tensor | None, rows: int, columns: int) -> Tensor:
-    """Scales or zero points, one for each block of the matrix, as one for each of its [rows, columns]."""
-    height, width = 1, settings["group_size"] if (settings.get("group_size") or -1) > 0 else columns
-    if settings.get("strategy") in ("tensor", "block"):
-        height, width = settings.get("block_structure") or (rows, columns)
-    shape = math.ceil(rows / height), math.ceil(columns / width)
-    if grid.shape != shape and (grid.ndim > 1 or grid.numel() != math.prod(shape)):
-        raise MoequantError(f"its scales or zero points are {list(grid.shape)}, and its config implies {list(shape)}")
-    if groups is None or bool((groups == -1).all()):  # never filled in, which means no reordering
-        groups = torch.arange(columns) // width
-    elif not torch.equal(groups.sort().values, torch.arange(columns) // width):
+def _by_block(values: Tensor, block: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """Scales or zero points, one for each block of a matrix of that shape."""
+    counts = [math.ceil(size / side) for size, side in zip(shape, block, strict=True)]
+    if list(values.shape) != counts and (values.ndim > 1 or values.numel() != math.prod(counts)):
+        raise MoequantError(f"its scales or zero points are {list(values.shape)}, and its config implies {counts}")
+    return values.float().reshape(counts)
+
+
+def _grouped_order(groups: Tensor, width: int, columns: int) -> Tensor:
+    """The order of columns that makes each group a run."""
+    if bool((groups == -1).all()):  # never filled in, which means no reordering
+        return torch.arange(columns)
+    if not torch.equal(groups.sort().values, torch.arange(columns) // width):
         raise MoequantError(f"its g_idx does not give {width} of its {columns} columns to each group")
-    return grid.reshape(shape)[torch.arange(rows) // height][:, groups]
+    return groups.argsort()

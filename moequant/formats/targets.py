@@ -4,14 +4,32 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from moequant.schemes.scheme import Scheme
+
+EXPERTS = "experts"
 
 
 @dataclass(frozen=True)
-class Scheme:
-    bits: int
-    group_size: int  # other tools write -1 for one scale a row
+class Part:
+    """What takes one scheme: a dense matrix of a layer, its EXPERTS together, or the output head."""
+
+    layer: int | None
+    module: str  # within the layer
+    shape: tuple[int, ...] = field(default=(), compare=False)  # [N, K]; for the experts, that of one down projection
+
+    def __str__(self) -> str:
+        """As the manifest names it."""
+        return self.module if self.layer is None else f"layers.{self.layer}.{self.module}"
+
+    @property
+    def is_experts(self) -> bool:
+        return self.module == EXPERTS
+
+
+HEAD = Part(None, "lm_head")
 
 
 @dataclass(frozen=True)
@@ -52,7 +70,7 @@ class Targets:
 
     @property
     def passthrough_patterns(self) -> list[str]:
-        """Regular expressions that match, from its start, the full name of any module in a carried part."""
+        """Regular expressions that match, from its start, the full name of any module in a passthrough part."""
         return [rf"(.*\.)?{re.escape(part)}\." for part in self.passthrough_parts]
 
 
@@ -60,6 +78,11 @@ def layers_pattern(layers: Sequence[int], count: int) -> str:
     """A regular expression for the start of a module's name, in some of the `count` layers that have it."""
     numbers = r"\d+" if len(layers) == count else f"({'|'.join(map(str, layers))})"
     return rf".*\.layers\.{numbers}\."
+
+
+def scheme_record(scheme: Scheme | None) -> dict[str, int] | None:
+    """As the manifest and `inspect` give it."""
+    return {"bits": scheme.levels.bits, "group_size": scheme.group_size} if scheme else None
 
 
 def describe_schemes(schemes: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -58,7 +58,7 @@ def layouts_once_quantized(
         with contextlib.suppress(MoequantError):  # no group fits
             # Expert parallelism still splits the dense matrices, so their groups need --tp.
             plan = make_plan(written, recipe, 1 if whole and recipe.dense_bits == 16 else gpus)
-            if (schemes := (plan.experts, plan.dense)) not in sizes:
+            if (schemes := tuple(plan.schemes.values())) not in sizes:
                 sizes[schemes] = tensor_sizes(written, plan, CACHE_ITEMSIZE)
             before = server.on_each_gpu(current, gpus, whole) if current else None
             layouts.append(Layout(gpus, whole, before, server.on_each_gpu(sizes[schemes], gpus, whole), plan))

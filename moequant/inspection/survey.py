@@ -3,7 +3,6 @@
 import math
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -115,8 +114,7 @@ def _outlook(
             "measured": has_weights(checkpoint),
             "predicted": plan and Described(structure).predicted_size(plan),
         },
-        "schemes": plan
-        and {"experts": plan.experts and asdict(plan.experts), "dense": plan.dense and asdict(plan.dense)},
+        "schemes": plan and plan.scheme_records(),
         "serving": serving,
         "commands": _commands(checkpoint, choices, plan, chosen, server),
     }

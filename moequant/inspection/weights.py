@@ -8,19 +8,23 @@ from torch import Tensor
 
 from moequant.algorithms.rotation import Rotation
 from moequant.checkpoint.reader import Checkpoint
-from moequant.formats.compressed_tensors import FORMAT, FORMATS, Scheme
+from moequant.formats.compressed_tensors import FORMAT
 from moequant.formats.fp8 import is_fp8_config
+from moequant.formats.registry import FORMATS
+from moequant.formats.targets import HEAD
 from moequant.inspection.structure import Structure
 from moequant.models.rotated import Rotated, residual_obstacle
 from moequant.models.source import ModelSource
 from moequant.models.stored import StoredModel, disk_name
 from moequant.models.written import as_written
-from moequant.planning.footprint import language_model_size, packed_size, passthrough_size
-from moequant.planning.plan import HEAD, Plan
+from moequant.planning.footprint import language_model_size, passthrough_size
+from moequant.planning.plan import Plan
 from moequant.recipe import Recipe
+from moequant.schemes.integer import IntegerScheme
+from moequant.schemes.scheme import Scheme
 
 ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)\.")
-_MXFP4 = Scheme(4, 32)  # with scales of one byte
+_MXFP4 = IntegerScheme(4, 32)  # is as large, with scales of one byte
 
 
 def has_weights(checkpoint: Checkpoint) -> bool:
@@ -79,12 +83,11 @@ def stored_sizes(structure: Structure, itemsize: int) -> dict[str, int] | None:
     if is_fp8_config(quantization):
         sizes |= {name: tensor.numel() for name, tensor in matrices.items()}
     elif method == "mxfp4":
-        sizes |= {name: packed_size(matrices[name].shape, _MXFP4, 1) for name in structure.routed & matrices.keys()}
+        sizes |= {name: _MXFP4.nbytes(matrices[name].shape, 1) for name in structure.routed & matrices.keys()}
     elif _declares_schemes(quantization):
         scale = 1 if "fp4" in str(quantization.get("format")) else itemsize
         for name, scheme in declared_schemes(structure).items():
-            zero_point = 0 if method == FORMAT.name else scheme.bits / 8
-            sizes[name] = packed_size(structure.tensors[name].shape, scheme, scale + zero_point)
+            sizes[name] = FORMATS[str(method)].nbytes(structure.tensors[name].shape, scheme, scale)
     elif quantization:
         return None
     return sizes or None

@@ -41,10 +41,9 @@ class _Matrices(nn.Module):
         self._direct_tokens = DIRECT_TOKENS * 4 // self.bits if cpu_layout.matmul_width() else 0
         self._padding = -self.rows % ROW_MULTIPLE
         if self._padding:
-            rows = 0, 0, 0, self._padding
-            weight = PackedWeight(pad(weight.words, rows), pad(weight.scales, rows), self.bits)
+            weight = weight.map(lambda tensor: pad(tensor, (0, 0, 0, self._padding)))
         strips = cpu_layout.to_strips(weight, self.width)
-        scales = weight.scales.repeat_interleave(weight.group_size // self.group_size, -1).mT.contiguous()
+        scales = weight.scales.repeat_interleave(weight.scheme.group_size // self.group_size, -1).mT.contiguous()
         pairs = cpu_layout.scales_and_zeros(scales, self.bits, self.width)
         self.register_buffer("strips", strips)
         self.register_buffer("pairs", pairs.view(torch.int32))
@@ -92,10 +91,10 @@ class _Matrices(nn.Module):
         nibbles = 8 // self.bits
         step = max(_TILE_ROWS, _TILE_WEIGHTS // self.columns) // (nibbles * self.width)  # in strips
         if step >= words.shape[2]:
-            out = x @ cpu_layout.expand(words, scales, self.bits, x.dtype)
+            out = x @ cpu_layout.dequantize(words, scales, self.bits, x.dtype)
         else:
             tiles = zip(words.split(step, 2), scales.split(step, 2), strict=True)
-            parts = [x @ cpu_layout.expand(*tile, self.bits, x.dtype) for tile in tiles]
+            parts = [x @ cpu_layout.dequantize(*tile, self.bits, x.dtype) for tile in tiles]
             out = torch.cat([part.unflatten(1, (nibbles, -1)) for part in parts], 2).flatten(1)
         return out[:, : self.rows] if self._padding else out
 
@@ -140,8 +139,7 @@ class CpuExperts(nn.Module):
         # With their rows shuffled, gate and up give the dequantized down its input in the order that it takes.
         rows = torch.arange(gate_up.shape[1], device="cpu").view(activation.projections, -1)
         rows = shuffle_columns(rows, self.down.groups).flatten()
-        words, scales = (each.index_select(1, rows) for each in (gate_up.words, gate_up.scales))
-        self.gate_up = _Matrices(PackedWeight(words, scales, gate_up.bits))
+        self.gate_up = _Matrices(gate_up.map(lambda tensor: tensor.index_select(1, rows)))
 
     def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor, slots: Slots | None = None) -> Tensor:
         """The weighted sum [T, H] of each token's experts, from hidden [T, H], ids [T, k] and weights [T, k]."""
@@ -198,6 +196,6 @@ class CpuExperts(nn.Module):
 
 def _usable_group_size(weight: PackedWeight) -> int:
     """A larger group, or one scale a row, is several groups with the same scale."""
-    if weight.group_size % 32:
-        raise NotImplementedError(f"it needs groups that are a multiple of 32, not {weight.group_size}")
-    return math.gcd(weight.group_size, 128)
+    if weight.scheme.group_size % 32:
+        raise NotImplementedError(f"it needs groups that are a multiple of 32, not {weight.scheme.group_size}")
+    return math.gcd(weight.scheme.group_size, 128)

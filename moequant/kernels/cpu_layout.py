@@ -33,7 +33,7 @@ def matmul_width() -> int | None:
     for width in (32, 16):
         codes = torch.randint(-8, 8, (2 * width, 32), generator=torch.Generator().manual_seed(0), device="cpu")
         expected = torch._convert_weight_to_int4pack_for_cpu((codes + 8).int(), 1)
-        strip = to_strips(PackedWeight.from_codes(codes, codes[:, :1], 4)[None], width)
+        strip = to_strips(PackedWeight.from_integers(codes, codes[:, :1], 4)[None], width)
         if torch.equal(strip.flatten(), expected.flatten()):
             return width
     return None
@@ -74,7 +74,7 @@ def by_position(strips: Tensor, group_size: int) -> Tensor:
     return strips.view(torch.int64).unflatten(2, (-1, group_size)).permute(0, 3, 2, 1, 4)
 
 
-def expand(words: Tensor, scales: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+def dequantize(words: Tensor, scales: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """A transposed weight [K, N], from one matrix of `by_position` and its scales [groups, N] in any shape.
 
     Its inputs are in the order that `shuffle_columns(x, groups)` gives.

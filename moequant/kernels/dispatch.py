@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from moequant.kernels.activation import SWIGLU, Activation
 from moequant.kernels.reference import ReferenceExperts, ReferenceLinear
 from moequant.kernels.routing import Routing, route
+from moequant.schemes.integer import IntegerScheme
 from moequant.schemes.packing import PackedWeight
 from moequant.system.first_use import Verdicts, passes_once
 
@@ -92,7 +93,9 @@ def _backend(device: torch.device, kind: str) -> type[nn.Module]:
 def _prepare(
     kind: str, reference: type[nn.Module], arguments: tuple[Any, ...], probe: Callable[[int], Iterable[Tensor]]
 ) -> nn.Module:
-    device = arguments[0].words.device
+    device, weights = arguments[0].words.device, [each for each in arguments if isinstance(each, PackedWeight)]
+    if not all(isinstance(weight.scheme, IntegerScheme) for weight in weights):  # no other has a fast kernel
+        return reference(*arguments)
     built: list[nn.Module] = []
 
     def check() -> None:
@@ -105,7 +108,7 @@ def _prepare(
                 _compare(actual, expected)
         built.append(module)
 
-    formats = [(x.shape, x.scales.dtype, x.bits, x.group_size) for x in arguments if isinstance(x, PackedWeight)]
+    formats = [(weight.shape, weight.scales.dtype, weight.scheme) for weight in weights]
     variant = "bias" if isinstance(arguments[-1], Tensor) else arguments[-1]  # or None, or the experts' activation
     if not _passes(kind.lower(), (device, variant, *formats), check):
         return reference(*arguments)

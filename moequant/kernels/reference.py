@@ -14,19 +14,17 @@ class ReferenceLinear(nn.Module):
 
     kernel = "reference"
     words: Tensor
-    scales: Tensor
     bias: Tensor | None
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None = None) -> None:
         super().__init__()
-        self.bits = weight.bits
-        self.register_buffer("words", weight.words)
-        self.register_buffer("scales", weight.scales)
-        self.register_buffer("bias", bias)
+        self._scheme, self._param_names = weight.scheme, list(weight.params)
+        for name, tensor in {"words": weight.words, **weight.params, "bias": bias}.items():
+            self.register_buffer(name, tensor)
 
     @property
     def weight(self) -> PackedWeight:
-        return PackedWeight(self.words, self.scales, self.bits)
+        return PackedWeight(self._scheme, self.words, {name: getattr(self, name) for name in self._param_names})
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.float()

@@ -173,15 +173,10 @@ class StoredModel(ModelSource):
         matrices = (self._read(name, (rows * experts // len(names), columns), device) for name in names)
         packed: list[PackedWeight] = []
         for matrix in matrices:
-            if not isinstance(matrix, PackedWeight) or (packed and _scheme(matrix) != _scheme(packed[0])):
+            if not isinstance(matrix, PackedWeight) or (packed and matrix.scheme != packed[0].scheme):
                 return _dequantized_stack(itertools.chain(packed, [matrix], matrices), len(names)).view(shape)
             packed.append(matrix)
-        joined = PackedWeight.cat(packed, dim=0)
-        return PackedWeight(joined.words.view(experts, rows, -1), joined.scales.view(experts, rows, -1), joined.bits)
-
-
-def _scheme(weight: PackedWeight) -> tuple[int, int]:
-    return weight.bits, weight.group_size
+        return PackedWeight.cat(packed).map(lambda tensor: tensor.view(experts, rows, -1))
 
 
 def _dequantized_stack(matrices: Iterator[Weight], count: int) -> Tensor:

@@ -58,13 +58,7 @@ class Job:
         if plan.dropped:
             total = architecture.num_experts + plan.dropped
             lines.append(f"  Pruning: {plan.dropped} of each layer's {total} experts are dropped.")
-        return "\n".join([*lines, *(f"  {part}: {scheme}" for part, scheme in describe_schemes(self._schemes()))])
-
-    def _schemes(self) -> dict[str, Any]:
-        plan = self.plan
-        parts = {name: scheme and asdict(scheme) for name, scheme in plan.chosen.items()}
-        usual = {"experts": plan.experts and asdict(plan.experts), "dense": plan.dense and asdict(plan.dense)}
-        return usual | ({"parts": parts} if parts else {})
+        return "\n".join([*lines, *(f"  {part}: {scheme}" for part, scheme in describe_schemes(plan.scheme_records()))])
 
     def manifest(self) -> dict[str, Any]:
         """The part of the manifest that is known before the run. It names no local path, as it may be published."""
@@ -82,7 +76,7 @@ class Job:
             },
             "recipe_name": self.recipe_name,
             "recipe": plan.recipe.as_dict(),
-            "schemes": self._schemes(),
+            "schemes": plan.scheme_records(),
             "target_size": plan.budget and plan.budget.size,
             "pruned_experts": plan.dropped,
             "tensor_parallel": plan.tp,
@@ -116,7 +110,7 @@ class Job:
 
 def open_source(name: str | Path) -> ModelSource:
     """The model to quantize, checked from its config before any weight is fetched."""
-    checkpoint = Checkpoint(name)
+    checkpoint = Checkpoint(name, dequantize=True)
     if checkpoint.is_quantized:
         raise MoequantError(
             f"{name} is already quantized ({quantization_name(checkpoint.quantization)}), says its config; start from "

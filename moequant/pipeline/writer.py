@@ -16,15 +16,16 @@ from moequant.checkpoint.reader import Weight
 from moequant.checkpoint.side_files import side_files
 from moequant.checkpoint.tensor_files import INDEX, TensorFiles
 from moequant.formats.quantization_config import quantization_hash
-from moequant.formats.targets import Scheme, Targets
+from moequant.formats.targets import EXPERTS, HEAD, Targets
 from moequant.models.source import EMBEDDING, ModelSource
 from moequant.models.stored import disk_name, expert_modules
 from moequant.models.written import needs_head_copy
 from moequant.planning.footprint import stores_head_copy
-from moequant.planning.plan import EXPERTS, HEAD, Plan
+from moequant.planning.plan import Plan
 from moequant.schemes.packing import PackedWeight
+from moequant.schemes.scheme import Scheme
 
-_SHARD_SIZE = 2_000_000_000  # bytes, of the shards that hold carried tensors
+_SHARD_SIZE = 2_000_000_000  # bytes, of the shards that hold passthrough tensors
 _MARLIN_WIDTH = 64
 
 
@@ -151,9 +152,10 @@ class Writer:
     def _targets(self) -> Targets:
         architecture, plan = self._architecture, self._plan
         schemes: dict[str, dict[int, Scheme | None]] = {}
-        for index in range(len(architecture.layers)):
-            for module in architecture.dense_shapes(index):
-                schemes.setdefault(module, {})[index] = plan.scheme(index, module)
+        for part, scheme in plan.schemes.items():
+            if part.layer is not None:
+                schemes.setdefault(part.module, {})[part.layer] = scheme
+        experts = {index: scheme for index, scheme in schemes.pop(EXPERTS).items() if scheme}
         dense = {module: schemes[module] for module in sorted(schemes) if any(schemes[module].values())}
         routers = {architecture.router, disk_name(architecture, f"{architecture.router}.").rstrip(".")}
         matrices = [
@@ -165,7 +167,7 @@ class Writer:
             for layer in architecture.layers
         ]
         return Targets(
-            experts={index: scheme for index in architecture.moe_layers if (scheme := plan.scheme(index, EXPERTS))},
+            experts=experts,
             dense=dense,
             head=plan.head,
             expert_modules=[name for e in range(architecture.num_experts) for name in expert_modules(architecture, e)],

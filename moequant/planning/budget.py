@@ -2,32 +2,33 @@
 
 import bisect
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from moequant.algorithms.allocation import allocate
 from moequant.errors import MoequantError
 from moequant.formats.compressed_tensors import is_misread_in_silence
-from moequant.formats.targets import Scheme
+from moequant.formats.targets import HEAD, Part
 from moequant.models.architecture import Architecture
 from moequant.models.pruned import Pruned, prunable_counts
 from moequant.models.source import ModelSource
 from moequant.models.written import takes_packed_head
-from moequant.planning.footprint import folder_limit, language_model_size, packed_limit, plain_itemsize
+from moequant.planning.footprint import folder_limit, language_model_size, size_limits
 from moequant.planning.plan import (
-    EXPERTS,
-    HEAD,
     Losses,
     Plan,
     dense_width,
+    expert_parts,
     expert_widths,
     fitting_groups,
-    part_name,
     pruning,
 )
+from moequant.recipe import GROUP_SIZES
+from moequant.schemes.integer import IntegerScheme
+from moequant.schemes.scheme import Scheme
 from moequant.system.sizes import format_minimum, format_size
 
+_INT8 = {IntegerScheme(8, size) for size in GROUP_SIZES}
 _SIDE_FILES = 50_000_000  # bytes; more than the tokenizers of the listed families take
 
 
@@ -35,38 +36,35 @@ _SIDE_FILES = 50_000_000  # bytes; more than the tokenizers of the listed famili
 class Choice:
     """Parts that must share a scheme, since vLLM fuses them or transformers reads one scheme for all."""
 
-    parts: Sequence[str]
+    parts: Sequence[Part]
     sizes: Mapping[Scheme | None, int]  # the first is the smallest
 
 
 def choices(model: ModelSource, plan: Plan, from_config: bool = False) -> Iterator[Choice]:
     """With `from_config`, no weights are looked at."""
-    assert plan.budget and plan.experts
-    architecture, itemsize, fixed = model.architecture, model.checkpoint.dtype.itemsize, plan.budget.dense_bits
-    itemsizes = itemsize, itemsize if from_config else plain_itemsize(model)
+    assert plan.budget
+    architecture, limits, fixed = model.architecture, size_limits(model, plan, from_config), plan.budget.dense_bits
 
-    def choice(
-        parts: Sequence[str], shapes: Sequence[Sequence[int]], widths: set[float], bits: Sequence[int]
-    ) -> Choice:
+    def choice(parts: Sequence[Part], widths: set[float], bits: Sequence[int]) -> Choice:
         groups = [size for size in fitting_groups(widths) if plan.recipe.group_size in ("auto", size)]
         # At 8 bits the error is too small for finer groups to matter.
-        schemes = [Scheme(each, size) for each in bits if each < 16 for size in groups[: None if each == 4 else 1]]
+        schemes = [
+            IntegerScheme(each, size) for each in bits if each < 16 for size in groups[: None if each == 4 else 1]
+        ]
         options = [*schemes, *([None] if 16 in bits or not schemes else [])]
-        return Choice(parts, {each: sum(packed_limit(shape, each, *itemsizes) for shape in shapes) for each in options})
+        return Choice(parts, {each: sum(limits.of_part(part, each) for part in parts) for each in options})
 
-    width, hidden, layers = architecture.expert_width, architecture.hidden_size, architecture.moe_layers
-    for shared in [[index] for index in layers] if plan.budget.mixed_experts else [layers]:
-        shapes = [(3 * architecture.num_experts * len(shared), width, hidden)]
-        parts, bits = [part_name(index, EXPERTS) for index in shared], sorted({plan.experts.bits, 8})
-        yield choice(parts, shapes, expert_widths(architecture, plan.tp), bits)
+    experts = expert_parts(architecture)
+    for parts in [[part] for part in experts] if plan.budget.mixed_experts else [experts]:
+        yield choice(parts, expert_widths(architecture, plan.tp), sorted({plan.recipe.expert_bits, 8}))
     for index in range(len(architecture.layers)):
-        known = architecture.dense_shapes(index)
-        for modules in (site.linears for site in architecture.specs[index].sites if site.linears):
-            parts = [part_name(index, module) for module in modules]
-            widths = {dense_width(module, known[module][1], plan.tp) for module in modules}
-            yield choice(parts, [known[module] for module in modules], widths, [fixed] if fixed else [4, 8, 16])
+        shapes = architecture.dense_shapes(index)
+        for site in architecture.specs[index].sites:
+            if parts := [Part(index, module, shapes[module]) for module in site.linears]:
+                yield choice(parts, {dense_width(part, plan.tp) for part in parts}, [fixed] if fixed else [4, 8, 16])
     if _head_can_be_packed(architecture):
-        yield choice([HEAD], [(architecture.config.vocab_size, hidden)], {hidden}, [4, 8, 16])
+        head = replace(HEAD, shape=(architecture.config.vocab_size, architecture.hidden_size))
+        yield choice([head], {architecture.hidden_size}, [4, 8, 16])
 
 
 def smallest_plan(model: ModelSource, plan: Plan) -> Plan:
@@ -86,13 +84,12 @@ def require_possible(model: ModelSource, plan: Plan) -> None:
 def has_room_to_untie(model: ModelSource, plan: Plan) -> bool:
     """A rotation gives a tied model a second embedding. Those bytes buy more as finer schemes, so it comes last."""
     assert plan.budget
-    known, architecture = list(choices(model, plan)), model.architecture
+    known = list(choices(model, plan))
     finest = {}
     for each in known:
-        packed = [scheme for scheme in each.sizes if scheme and (scheme.bits == 4 or EXPERTS not in each.parts[0])]
+        packed = [scheme for scheme in each.sizes if scheme and not (scheme in _INT8 and each.parts[0].is_experts)]
         finest[each.parts[0]] = packed[-1] if packed else next(iter(each.sizes))
-    shape = architecture.config.vocab_size, architecture.hidden_size
-    head = packed_limit(shape, None, model.checkpoint.dtype.itemsize, plain_itemsize(model))
+    head = size_limits(model, plan).of_plain_head()
     return folder_limit(model, _with(plan, finest, known)) + head <= plan.budget.size
 
 
@@ -100,9 +97,9 @@ def best_plan(model: ModelSource, plan: Plan, losses: Losses) -> Plan:
     """The plan with the least estimated divergence within the budget."""
     known = list(choices(model, plan))
     best = _allocated(model, plan, losses, known)
-    if is_misread_in_silence(_packed_dense(model.architecture, best)):
+    if _is_misread(best):
         best = _allocated(model, plan, losses, [_without_dense_8_bits(each) for each in known])
-    if is_misread_in_silence(_packed_dense(model.architecture, best)):
+    if _is_misread(best):
         raise MoequantError(
             "transformers would misread this model's 8-bit matrices beside a 4-bit head; drop --dense-bits"
         )
@@ -125,36 +122,28 @@ def _allocated(model: ModelSource, plan: Plan, losses: Losses, known: Sequence[C
 
 
 def estimated_loss(plan: Plan, losses: Losses) -> float:
-    schemes = {part: plan.chosen.get(part, plan.experts) for part in losses}
-    return math.fsum(losses[part][scheme] for part, scheme in schemes.items() if scheme)
+    return math.fsum(losses[part][scheme] for part in losses if (scheme := plan.schemes[part]))
 
 
-def _packed_dense(architecture: Architecture, plan: Plan) -> list[tuple[Scheme, int]]:
-    """The scheme and width of each."""
-    widths = {HEAD: architecture.hidden_size}
-    for index in range(len(architecture.layers)):
-        widths |= {part_name(index, module): shape[1] for module, shape in architecture.dense_shapes(index).items()}
-    return [(scheme, width) for part, width in widths.items() if (scheme := plan.chosen.get(part))]
+def _is_misread(plan: Plan) -> bool:
+    dense = [(scheme, part.shape[1]) for part, scheme in plan.schemes.items() if scheme and not part.is_experts]
+    return is_misread_in_silence(dense)
 
 
 def _without_dense_8_bits(choice: Choice) -> Choice:
-    sizes = {scheme: size for scheme, size in choice.sizes.items() if not scheme or scheme.bits != 8}
-    return replace(choice, sizes=sizes) if sizes and not choice.parts[0].endswith(f".{EXPERTS}") else choice
+    sizes = {scheme: size for scheme, size in choice.sizes.items() if scheme not in _INT8}
+    return replace(choice, sizes=sizes) if sizes and not choice.parts[0].is_experts else choice
 
 
-def _with(plan: Plan, picked: Mapping[str, Scheme | None], known: Sequence[Choice]) -> Plan:
+def _with(plan: Plan, picked: Mapping[Part, Scheme | None], known: Sequence[Choice]) -> Plan:
     """`picked` is by a choice's first part. The other choices get their smallest scheme."""
-    chosen = {part: picked.get(each.parts[0], next(iter(each.sizes))) for each in known for part in each.parts}
-    experts = {part: scheme for part, scheme in chosen.items() if part.endswith(f".{EXPERTS}")}
-    usual = Counter(experts.values()).most_common(1)[0][0]
-    if len(set(experts.values())) == 1:
-        chosen = {part: scheme for part, scheme in chosen.items() if part not in experts}
-    return replace(plan, experts=usual, dense=None, chosen=chosen)
+    schemes = {part: picked.get(each.parts[0], next(iter(each.sizes))) for each in known for part in each.parts}
+    return replace(plan, schemes=schemes)
 
 
 def _least(model: ModelSource, plan: Plan, measure: Callable[[ModelSource, Plan], int], from_config: bool) -> Plan:
     """The smallest plan, if it fits. If not, the refusal gives its size and the flags that go lower."""
-    assert plan.budget and plan.experts
+    assert plan.budget
     architecture, budget = model.architecture, plan.budget
 
     def smallest(plan: Plan, dropped: int) -> tuple[Plan, int]:
@@ -170,7 +159,7 @@ def _least(model: ModelSource, plan: Plan, measure: Callable[[ModelSource, Plan]
         return least[0]
     current, total, ways = size(plan, plan.dropped), architecture.num_experts, []
     freed = {
-        "--expert-bits 4": replace(plan, experts=Scheme(4, plan.experts.group_size)),
+        "--expert-bits 4": replace(plan, recipe=plan.recipe.overridden(expert_bits=4)),
         "--dense-bits 4": replace(plan, budget=replace(budget, dense_bits=None)),
         "a larger --group-size": replace(plan, recipe=replace(plan.recipe, group_size="auto")),
         "--tp 1": replace(plan, tp=1),

@@ -1,29 +1,30 @@
 """What a run will do, settled from the config alone, so that a bad request fails before any weight is fetched."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from moequant.data.windows import window_length
 from moequant.errors import MoequantError
-from moequant.formats.auto_formats import AutoFormat, Awq, Gptq
-from moequant.formats.compressed_tensors import FORMAT, FORMATS, Format, Scheme
+from moequant.formats.auto_formats import AwqFormat, GptqFormat
+from moequant.formats.base import Format
+from moequant.formats.compressed_tensors import FORMAT
+from moequant.formats.registry import FORMATS
+from moequant.formats.targets import EXPERTS, HEAD, Part, scheme_record
 from moequant.models.architecture import Architecture
 from moequant.models.families import OUTPUT_PROJECTIONS
 from moequant.models.pruned import experts_to_drop
 from moequant.recipe import GROUP_SIZES, Recipe, Refit, Stages
+from moequant.schemes.integer import IntegerScheme
+from moequant.schemes.scheme import Scheme
 from moequant.system.sizes import parse_size
 
-HEAD, EXPERTS = "lm_head", "experts"
-Losses = dict[str, dict[Scheme, float]]  # by `part_name` of a module, or HEAD
+Losses = dict[Part, dict[Scheme, float]]
 _TOKENS_PER_CHANNEL = 8  # for the average expert; below this its Hessian is mostly noise
 _TOKEN_RANGE = (8_192, 1_048_576)  # the default budget stays within this
 _TOKEN_LIMIT = 1 << 26
-
-
-def part_name(index: int, module: str) -> str:
-    """What `Plan.chosen` and the manifest call a dense module of a layer, or its EXPERTS."""
-    return f"layers.{index}.{module}"
 
 
 @dataclass(frozen=True)
@@ -35,31 +36,42 @@ class Budget:
 
 @dataclass(frozen=True)
 class Plan:
-    """A scheme of None means 16 bits."""
+    """A part whose scheme is None or missing stays in 16 bits."""
 
     recipe: Recipe
-    experts: Scheme | None
-    dense: Scheme | None
+    schemes: Mapping[Part, Scheme | None]
     tp: int
     samples: int
     seq_len: int
     format: Format
     dropped: int = 0  # experts pruned from each layer
     budget: Budget | None = None
-    chosen: Mapping[str, Scheme | None] = field(default_factory=dict)  # for a budget; these override the two above
     source_names: tuple[str, ...] = ()  # of the data, as the manifest will give them; a budget must leave room
 
     def scheme(self, index: int, module: str) -> Scheme | None:
-        return self.chosen.get(part_name(index, module), self.experts if module == EXPERTS else self.dense)
+        return self.schemes.get(Part(index, module))
+
+    @property
+    def experts(self) -> Scheme | None:
+        """Their scheme in most layers."""
+        return Counter(scheme for part, scheme in self.schemes.items() if part.is_experts).most_common(1)[0][0]
 
     @property
     def head(self) -> Scheme | None:
-        return self.chosen.get(HEAD)
+        return self.schemes.get(HEAD)
 
     @property
     def quantizes_dense(self) -> bool:
-        chosen = (scheme for name, scheme in self.chosen.items() if name != HEAD and not name.endswith(f".{EXPERTS}"))
-        return bool(self.dense) or any(chosen)
+        return any(scheme for part, scheme in self.schemes.items() if part != HEAD and not part.is_experts)
+
+    def scheme_records(self) -> dict[str, Any]:
+        """The manifest's `schemes`. Only a budget's name single parts, and the experts only if they differ by layer."""
+        experts, dense = self.experts, {part: scheme for part, scheme in self.schemes.items() if not part.is_experts}
+        if not self.budget:
+            return {"experts": scheme_record(experts), "dense": scheme_record(next(iter(dense.values()), None))}
+        is_mixed = any(scheme != experts for part, scheme in self.schemes.items() if part.is_experts)
+        parts = {str(part): scheme_record(scheme) for part, scheme in (self.schemes if is_mixed else dense).items()}
+        return {"experts": scheme_record(experts), "dense": None} | ({"parts": parts} if parts else {})
 
     @property
     def needs_data(self) -> bool:
@@ -87,7 +99,7 @@ def make_plan(
 ) -> Plan:
     if format not in FORMATS:
         raise MoequantError(f"--format must be {' or '.join(FORMATS)}, not {format!r}")
-    if budget and format != FORMAT.name:
+    if budget and not FORMATS[format].mixes_schemes:
         raise MoequantError(f"--target-size mixes schemes, and --format {format} holds only one; drop either")
     if budget and recipe.expert_bits == 16:
         raise MoequantError("--target-size chooses among 4- and 8-bit experts; drop it, or --expert-bits 16")
@@ -103,17 +115,28 @@ def make_plan(
     dropped = experts_to_drop(architecture, recipe.stages.prune.fraction) if recipe.stages.prune else 0
     experts = None
     if recipe.expert_bits < 16:
-        experts = Scheme(recipe.expert_bits, _group_size(recipe, expert_widths(architecture, tp), "the experts", tp))
+        experts = IntegerScheme(
+            recipe.expert_bits, _group_size(recipe, expert_widths(architecture, tp), "the experts", tp)
+        )
     if (heads := architecture.config.num_attention_heads) % tp:
         raise MoequantError(f"--tp {tp} does not divide the model's {heads} attention heads")
     dense, layout = _dense_scheme(architecture, recipe, tp), FORMATS[format]
-    if isinstance(layout, AutoFormat):
-        if not experts or experts.bits != 4:
-            raise MoequantError(f"--format {format} holds 4-bit experts only; use the default format")
-        _require_loadable(layout, architecture, dense)
-        if dense:  # these formats have one group size, and the smaller of two divides the larger
-            experts = dense = Scheme(4, min(experts.group_size, dense.group_size))
-    return Plan(recipe, experts, dense, tp, samples, seq_len, layout, dropped, budget)
+    schemes: dict[Part, Scheme | None] = dict.fromkeys(expert_parts(architecture), experts)
+    schemes |= dict.fromkeys(dense_parts(architecture), dense)
+    _require_loadable(layout, architecture, schemes)
+    if experts and dense and not layout.mixes_schemes:  # the smaller of two group sizes divides the larger
+        schemes = dict.fromkeys(schemes, min(experts, dense, key=lambda scheme: scheme.group_size))
+    return Plan(recipe, schemes, tp, samples, seq_len, layout, dropped, budget)
+
+
+def expert_parts(architecture: Architecture) -> list[Part]:
+    shape = architecture.hidden_size, architecture.expert_width
+    return [Part(index, EXPERTS, shape) for index in architecture.moe_layers]
+
+
+def dense_parts(architecture: Architecture) -> list[Part]:
+    layers = range(len(architecture.layers))
+    return [Part(i, module, shape) for i in layers for module, shape in architecture.dense_shapes(i).items()]
 
 
 def pruning(plan: Plan, architecture: Architecture, dropped: int) -> Plan:
@@ -128,9 +151,9 @@ def expert_widths(architecture: Architecture, tp: int) -> set[float]:
     return {architecture.hidden_size, architecture.expert_width / tp}
 
 
-def dense_width(module: str, columns: int, tp: int) -> float:
-    """What a dense matrix's groups must divide. vLLM splits one that writes to the stream along its groups."""
-    return columns / (tp if module.endswith(OUTPUT_PROJECTIONS) else 1)
+def dense_width(part: Part, tp: int) -> float:
+    """What a dense matrix's groups must divide. vLLM splits an output projection along its groups."""
+    return part.shape[1] / (tp if part.module.endswith(OUTPUT_PROJECTIONS) else 1)
 
 
 def fitting_groups(widths: set[float]) -> list[int]:
@@ -160,40 +183,27 @@ def _dense_scheme(architecture: Architecture, recipe: Recipe, tp: int) -> Scheme
         return None
     if not architecture.family.listed:
         raise MoequantError(f"only the experts of {architecture.family.name} can be quantized; use --dense-bits 16")
-    widths = {
-        dense_width(module, shape[1], tp)
-        for index in range(len(architecture.layers))
-        for module, shape in architecture.dense_shapes(index).items()
-    }
-    return Scheme(recipe.dense_bits, _group_size(recipe, widths, "the dense matrices (--dense-bits)", tp))
+    widths = {dense_width(part, tp) for part in dense_parts(architecture)}
+    return IntegerScheme(recipe.dense_bits, _group_size(recipe, widths, "the dense matrices (--dense-bits)", tp))
 
 
-def _require_loadable(layout: AutoFormat, architecture: Architecture, dense: Scheme | None) -> None:
+def _require_loadable(layout: Format, architecture: Architecture, schemes: Mapping[Part, Scheme | None]) -> None:
     family, flag = architecture.family, f"--format {layout.name}"
-    if isinstance(layout, Awq) and not family.listed:
+    for part, scheme in schemes.items():
+        if refusal := layout.refusal(part, scheme):
+            raise MoequantError(f"{flag} {refusal}")
+    if isinstance(layout, AwqFormat) and not family.listed:
         raise MoequantError(
             f"{flag} must name every module that stays in 16 bits, and what engines call those of {family.name} is "
             "not known; use gptq or the default format"
         )
-    if isinstance(layout, Gptq) and family.misrouted_in_gptq:
-        raise MoequantError(
-            f"vLLM on a processor would route {family.name} wrongly in {flag}; use awq or the default format"
-        )
-    if not dense:
-        return
-    if dense.bits != 4:
-        raise MoequantError(f"{flag} has one width for all matrices; use --dense-bits 4 or 16, or the default format")
-    if family.reordered_heads:
+    if isinstance(layout, GptqFormat) and family.misrouted_in_gptq:
+        raise MoequantError(f"vLLM on a CPU would route {family.name} wrongly in {flag}; use awq or the default format")
+    has_dense = any(scheme for part, scheme in schemes.items() if not part.is_experts)
+    if family.reordered_heads and isinstance(layout, AwqFormat | GptqFormat) and has_dense:
         raise MoequantError(
             f"vLLM would misread the attention of {family.name} in {flag}; use --dense-bits 16 or the default format"
         )
-    for index in range(len(architecture.layers)):
-        for module, (rows, _) in architecture.dense_shapes(index).items():
-            if rows % layout.row_multiple:
-                raise MoequantError(
-                    f"{flag} needs a multiple of {layout.row_multiple} rows, and {module} has {rows}; use "
-                    "--dense-bits 16 or the default format"
-                )
 
 
 def _group_size(recipe: Recipe, widths: set[float], what: str, tp: int) -> int:

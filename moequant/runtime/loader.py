@@ -158,4 +158,4 @@ class _Loader:
 
     def _placed(self, weight: PackedWeight) -> PackedWeight:
         """With its scales in the model's dtype, as vLLM casts them."""
-        return PackedWeight(weight.words.to(self.device), weight.scales.to(self.device, self.dtype), weight.bits)
+        return weight.map(lambda each: each.to(self.device, self.dtype if each.is_floating_point() else None))

@@ -10,8 +10,8 @@ from moequant.algorithms.two_sided import TwoSidedRounding
 from moequant.calibration.statistics import ExpertStatistics
 from moequant.models.wiring import ExpertMLP
 from moequant.recipe import Recipe
-from moequant.schemes.integer import Grid
 from moequant.schemes.packing import PackedWeight
+from moequant.schemes.scheme import Scheme
 from moequant.solver.folds import search_awq_scales
 from moequant.solver.rounding import Inputs, join_over_ranks, round_weight
 from moequant.system.devices import solver_elements
@@ -28,13 +28,13 @@ class ExpertSolver:
         gate_up: Tensor,
         down: Tensor,
         statistics: ExpertStatistics | None,
-        grid: Grid,
+        scheme: Scheme,
         recipe: Recipe,
         device: torch.device,
         ranks: Ranks,
     ) -> None:
         self._mlp, self._gate_up, self._down, self._statistics = mlp, gate_up, down, statistics
-        self._grid, self._recipe, self._device = grid, recipe, device
+        self._scheme, self._recipe, self._device = scheme, recipe, device
         self._count, self._hidden_size, self._width = down.shape
         self._ranks, self._own = ranks, ranks.share(self._count)
         self._pooled = statistics.pooled_hessian() if statistics else None
@@ -64,7 +64,7 @@ class ExpertSolver:
                 if (scales := self.input_scales) is not None:
                     gate_up, gate_up_inputs = gate_up.mul_(scales), gate_up_inputs.scaled(scales)
                 gate_ups.append(self._round("gate_up", gate_up, gate_up_inputs, None))
-        all_gate_up, all_down = (join_over_ranks(parts, self._grid.bits, self._ranks) for parts in (gate_ups, downs))
+        all_gate_up, all_down = (join_over_ranks(parts, self._ranks) for parts in (gate_ups, downs))
         return all_gate_up, all_down, self._joined_report() | self._routing_report()
 
     def _joined_report(self) -> dict[str, Any]:
@@ -99,7 +99,7 @@ class ExpertSolver:
         if not self._mlp.activation.fold_power:
             return down, inputs
         if common is None:
-            scales, exponents = search_awq_scales(relative_rows(down), inputs.importance, self._grid.group_size, awq)
+            scales, exponents = search_awq_scales(relative_rows(down), inputs.importance, self._scheme.group_size, awq)
             self._report.setdefault("awq_exponents", []).extend(exponents)
         else:
             scales = common
@@ -115,7 +115,7 @@ class ExpertSolver:
         assert isinstance(pooled, Tensor)
         inputs = Inputs.of(pooled, self._statistics.routed.ids.numel(), self._hidden_size, self._recipe)
         squares = relative_rows(self._down, most=max(8, 1024 // self._count)).flatten(0, 1)[None].to(self._device)
-        return search_awq_scales(squares, inputs.importance, self._grid.group_size, awq)[0]
+        return search_awq_scales(squares, inputs.importance, self._scheme.group_size, awq)[0]
 
     def _prepare_gate_up(self, piece: slice, neurons: Inputs, within: slice) -> Tensor:
         """With the neurons in their new order, and divided by their scales."""
@@ -141,7 +141,7 @@ class ExpertSolver:
         return Inputs.of(hessian, tokens + borrowed, self._hidden_size, self._recipe)
 
     def _round(self, name: str, weight: Tensor, inputs: Inputs, outputs: TwoSidedRounding | None) -> PackedWeight:
-        packed, errors = round_weight(weight, inputs, outputs, self._grid, self._recipe)
+        packed, errors = round_weight(weight, inputs, outputs, self._scheme, self._recipe)
         first = self._own.start + len(self._report["error"][name])
         self._report["error"][name] += [round(error, 4) for error in errors.tolist()]
         for expert, extra in enumerate(inputs.factor.extra_damping.tolist() if inputs.factor else (), first):

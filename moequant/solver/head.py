@@ -6,7 +6,6 @@ from moequant.algorithms.hessian import HessianAccumulator
 from moequant.calibration.stream import CalibrationStream
 from moequant.models.source import ModelSource
 from moequant.planning.plan import Plan
-from moequant.schemes.integer import Grid
 from moequant.schemes.packing import PackedWeight
 from moequant.solver.rounding import Inputs, join_over_ranks, round_weight
 from moequant.system.devices import solver_elements
@@ -27,9 +26,9 @@ def solve_head(
         ranks.sum_(*accumulator.sums)
         inputs = Inputs.of(accumulator.mean(), int(accumulator.sums[1]), hidden_size, plan.recipe)
     head = model.source_head()
-    grid = Grid(plan.head.bits, plan.head.group_size, model.checkpoint.dtype)
+    scheme = plan.head.for_model(model.checkpoint.dtype)
     parts = [
-        round_weight(rows.to(device, torch.float32)[None], inputs, None, grid, plan.recipe)[0][0]
+        round_weight(rows.to(device, torch.float32)[None], inputs, None, scheme, plan.recipe)[0][0]
         for rows in head[ranks.share(len(head))].split(solver_elements(device) // hidden_size)
     ]
-    return join_over_ranks(parts, grid.bits, ranks)
+    return join_over_ranks(parts, ranks)

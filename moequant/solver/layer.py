@@ -14,13 +14,14 @@ from moequant.algorithms.two_sided import TwoSidedRounding
 from moequant.calibration.replay import Replay
 from moequant.calibration.statistics import LayerStatistics
 from moequant.checkpoint.reader import Weight
+from moequant.formats.targets import EXPERTS
 from moequant.models.architecture import Architecture
 from moequant.models.families import OUTPUT_PROJECTIONS
 from moequant.models.wiring import Site
-from moequant.planning.plan import EXPERTS, Plan
+from moequant.planning.plan import Plan
 from moequant.recipe import Awq
-from moequant.schemes.integer import Grid
 from moequant.schemes.packing import PackedWeight
+from moequant.schemes.scheme import Scheme
 from moequant.solver.experts import ExpertSolver
 from moequant.solver.folds import fold, search_awq_scales
 from moequant.solver.rounding import Inputs, round_weight
@@ -65,12 +66,12 @@ class LayerState:
         if (mlp := self.spec.experts) and self.plan.experts:
             stacks = self.source[architecture.gate_up], self.source[architecture.down]
             routed = seen.experts if seen else None
-            self.experts = ExpertSolver(mlp, *stacks, routed, self.grid(EXPERTS), recipe, self.device, self.ranks)
+            self.experts = ExpertSolver(mlp, *stacks, routed, self.scheme(EXPERTS), recipe, self.device, self.ranks)
 
-    def grid(self, module: str) -> Grid:
+    def scheme(self, module: str) -> Scheme:
         scheme = self.plan.scheme(self.index, module)
         assert scheme
-        return Grid(scheme.bits, scheme.group_size, self.scale_dtype, self.plan.format.half_scales)
+        return scheme.for_model(self.scale_dtype, self.plan.format.half_scales)
 
     def two_sided(self, module: str) -> TwoSidedRounding | None:
         gradients = self.plan.recipe.stages.gradients
@@ -102,10 +103,10 @@ def fold_scales(state: LayerState, awq: Awq) -> None:
         if not site.prev_op or not (experts or site in state.inputs):
             continue
         if experts:
-            (squares, judged), group_size = experts.shared_input(), state.grid(EXPERTS).group_size
+            (squares, judged), group_size = experts.shared_input(), state.scheme(EXPERTS).group_size
         else:
             squares = torch.cat([relative_rows(weights[f"{name}.weight"][None]) for name in site.linears], 1).to(device)
-            judged, group_size = state.inputs[site], state.grid(site.linears[0]).group_size
+            judged, group_size = state.inputs[site], state.scheme(site.linears[0]).group_size
         rows = architecture.prev_op_rows(state.index, site).to(device)
         scales, exponents = search_awq_scales(squares, judged.importance, group_size, awq, ties=rows)
         # All take rank 0's: unlike machines may break a near tie differently, and both sides of a fold must agree.
@@ -146,7 +147,7 @@ def _round_dense(state: LayerState, modules: Mapping[str, Inputs]) -> None:
     rounded = []
     for module, inputs in list(modules.items())[state.ranks.share(len(modules))]:
         weight = state.weights[f"{module}.weight"].to(state.device, torch.float32)[None]
-        packed, errors = round_weight(weight, inputs, state.two_sided(module), state.grid(module), state.plan.recipe)
+        packed, errors = round_weight(weight, inputs, state.two_sided(module), state.scheme(module), state.plan.recipe)
         rounded.append((module, packed[0], round(errors.item(), 4)))
     for module, packed, error in itertools.chain(*state.ranks.gather(rounded)):
         state.packed[f"{module}.weight"] = packed

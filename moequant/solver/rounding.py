@@ -1,5 +1,6 @@
 """Rounding a stack of matrices by the method that a recipe names."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -7,18 +8,14 @@ from torch import Tensor
 
 from moequant.algorithms.gptq import gptq_round
 from moequant.algorithms.ldl import LdlFactor, factor
-from moequant.algorithms.scale_search import absmax_scales, expand, round_to_nearest, search_group_scales
+from moequant.algorithms.scale_search import absmax_scales, round_to_nearest, search_group_scales
 from moequant.algorithms.two_sided import TwoSidedRounding
 from moequant.recipe import Recipe
-from moequant.schemes.integer import Grid
 from moequant.schemes.packing import PackedWeight
+from moequant.schemes.scheme import Params, Scheme
 from moequant.system.devices import download
 from moequant.system.ranks import Ranks
 
-# Past these, a search of 32 reaches gained 1%. At 8 bits clipping never pays.
-CLIP_RATIOS = {4: (0.96, 1.01, 1.06, 1.11, 1.17, 1.24), 8: (1.0, 0.99)}
-# Without data nothing tells which peaks matter, and clipping them costs more than the finer steps gain.
-_DATA_FREE_CLIP_RATIOS = (0.94, 0.97, 1.0)
 _MEASURED_ROWS = 64
 
 
@@ -71,31 +68,32 @@ class Inputs:
 
 
 def round_weight(
-    weight: Tensor, inputs: Inputs, outputs: TwoSidedRounding | None, grid: Grid, recipe: Recipe
+    weight: Tensor, inputs: Inputs, outputs: TwoSidedRounding | None, scheme: Scheme, recipe: Recipe
 ) -> tuple[PackedWeight, Tensor]:
     """weight [E, N, K] in fp32, packed, and the relative error [E] of an even sample of its outputs."""
     importance = inputs.importance
 
-    def round_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    def round_rows(rows: Tensor) -> tuple[Tensor, Params]:
         if recipe.scales == "absmax":
-            scales = absmax_scales(rows, grid)
+            params = absmax_scales(rows, scheme)
         else:
-            clip_ratios = _DATA_FREE_CLIP_RATIOS if importance is None and grid.bits == 4 else CLIP_RATIOS[grid.bits]
-            scales = search_group_scales(rows, importance, grid, clip_ratios)
+            params = search_group_scales(rows, importance, scheme, scheme.clip_ratios(has_data=importance is not None))
         if inputs.factor:
-            return gptq_round(rows, scales, inputs.factor, grid), scales
-        return round_to_nearest(rows, scales, grid), scales
+            return gptq_round(rows, params, inputs.factor, scheme), params
+        return round_to_nearest(rows, params, scheme), params
 
-    codes, scales = outputs.round(weight, round_rows) if outputs else round_rows(weight)
+    levels, params = outputs.round(weight, scheme, round_rows) if outputs else round_rows(weight)
+    packed = PackedWeight.from_levels(scheme, levels, params)
     sample = slice(None), slice(None, None, -(-weight.shape[1] // _MEASURED_ROWS))
-    lost = inputs.energy(expand(codes[sample], scales[sample]) - weight[sample])
-    error = (lost / inputs.energy(weight[sample]).clamp(min=1e-30)).sqrt()
-    packed = PackedWeight.from_codes(codes, scales.to(grid.scale_dtype), grid.bits)
-    return PackedWeight(download(packed.words), download(packed.scales), grid.bits), error
+    lost = inputs.energy(scheme.dequantize(levels[sample], packed[sample].params) - weight[sample])
+    return packed.map(download), (lost / inputs.energy(weight[sample]).clamp(min=1e-30)).sqrt()
 
 
-def join_over_ranks(parts: list[PackedWeight], bits: int, ranks: Ranks) -> PackedWeight:
+def join_over_ranks(parts: list[PackedWeight], ranks: Ranks) -> PackedWeight:
     """The parts of all ranks, along the first axis. `parts` is emptied, so that it is not held twice for long."""
-    words, scales = ranks.concat([part.words for part in parts]), ranks.concat([part.scales for part in parts])
+    # A rank may have no parts, so it learns from the others what there is to join.
+    scheme, names = next(itertools.chain(*ranks.gather([(part.scheme, list(part.params)) for part in parts[:1]])))
+    words = ranks.concat([part.words for part in parts])
+    params = {name: ranks.concat([part.params[name] for part in parts]) for name in names}
     parts.clear()
-    return PackedWeight(words, scales, bits)
+    return PackedWeight(scheme, words, params)

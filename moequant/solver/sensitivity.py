@@ -12,15 +12,14 @@ from torch import Tensor, nn
 
 from moequant.algorithms.hessian import HessianAccumulator
 from moequant.algorithms.ldl import factor
-from moequant.algorithms.scale_search import expand, round_to_nearest, search_group_scales, signed_peaks
+from moequant.algorithms.scale_search import fake_quantize
 from moequant.calibration.backprop import Backprop
 from moequant.calibration.gradients import output_widths, watch_gradients
-from moequant.formats.targets import Scheme
+from moequant.formats.targets import EXPERTS, HEAD, Part
 from moequant.models.streamed import Layer
-from moequant.planning.plan import EXPERTS, HEAD, Losses, part_name
+from moequant.planning.plan import Losses
 from moequant.recipe import Stages
-from moequant.schemes.integer import Grid
-from moequant.solver.rounding import CLIP_RATIOS
+from moequant.schemes.scheme import Scheme
 
 PROBED_TOKENS = 4  # times the hidden size: only a few numbers are wanted of each matrix
 _SAMPLED_ELEMENTS = 1 << 17
@@ -29,23 +28,24 @@ _POSITIONS_AT_ONCE = 128
 _DAMPING = 0.3  # other text than the calibration's gains about as much as a Hessian damped like this predicts
 
 
-def measure_losses(backprop: Backprop, schemes: Mapping[str, Sequence[Scheme]], stages: Stages) -> Losses:
+def measure_losses(backprop: Backprop, schemes: Mapping[Part, Sequence[Scheme]], stages: Stages) -> Losses:
     """`schemes` are those in question for each part. The first is the one that its twin is rounded to."""
     architecture, tokens = backprop.model.architecture, backprop.ids[:, 1:].numel()
     losses: Losses = {}
 
-    def record(part: str, weights: Sequence[Tensor], total: Tensor, share: float) -> None:
+    def record(part: Part, weights: Sequence[Tensor], total: Tensor, share: float) -> None:
         backprop.ranks.sum_(total)
         samples = [_sample(weight) for weight in weights]
         probed = sum(_error(rows, _rounded(rows, schemes[part][0])) for rows in samples) + 1e-30
         for scheme in schemes[part]:
-            error = sum(_error(rows, _searched(rows, scheme)) for rows in samples)
+            clip_ratios = scheme.clip_ratios(has_data=True)
+            error = sum(_error(rows, fake_quantize(rows[None], scheme, clip_ratios)[0]) for rows in samples)
             losses.setdefault(part, {})[scheme] = total.item() / 2 / tokens * share * error / probed
 
     def visit(layer: Layer, run: Callable[[], None]) -> None:
         probes = {}
         for name, width in output_widths(architecture, layer.index, dense=True).items():
-            part = part_name(layer.index, EXPERTS if name == architecture.experts else name)
+            part = Part(layer.index, EXPERTS if name == architecture.experts else name)
             if part in schemes:
                 probes[part] = _Probe(layer, name, width, schemes[part][0])
         run()
@@ -54,7 +54,7 @@ def measure_losses(backprop: Backprop, schemes: Mapping[str, Sequence[Scheme]], 
             by_inputs = _share_left(probe.inputs) if stages.gptq else 1.0
             by_outputs = _share_left(probe.outputs) if stages.gradients else 1.0
             # Of the experts, gate and up gain from the one side and down from the other.
-            share = (by_inputs + by_outputs) / 2 if part.endswith(f".{EXPERTS}") else by_inputs * by_outputs
+            share = (by_inputs + by_outputs) / 2 if part.is_experts else by_inputs * by_outputs
             record(part, list(probe.weights.values()), probe.total, share)
 
     final = backprop.forward()
@@ -110,24 +110,16 @@ def _head_loss(backprop: Backprop, final: Tensor, head: Tensor, scheme: Scheme) 
 
 def _rounded(weight: Tensor, scheme: Scheme) -> Tensor:
     """Plainly, with each group's peak on the last level."""
-    grid, rounded = Grid(scheme.bits, scheme.group_size, torch.bfloat16), torch.empty_like(weight)
-    step = _ELEMENTS_AT_ONCE * (1 if weight.is_cpu else 256) // scheme.group_size
-    groups, results = (each.view(-1, scheme.group_size).split(step) for each in (weight, rounded))
-    for part, result in zip(groups, results, strict=True):
-        scales = grid.storable(signed_peaks(part).float() / grid.low)[:, None]
-        result.copy_(grid.round_(part / scales).mul_(scales))
+    rounded, columns = torch.empty_like(weight), weight.shape[-1]
+    step = -(-_ELEMENTS_AT_ONCE * (1 if weight.is_cpu else 256) // columns)
+    for rows, result in zip(*(each.view(1, -1, columns).split(step, 1) for each in (weight, rounded)), strict=True):
+        result.copy_(fake_quantize(rows.float(), scheme, (1.0,)))
     return rounded
 
 
 def _sample(weight: Tensor) -> Tensor:
     rows = weight.flatten(0, -2)
     return rows[:: -(-rows.numel() // _SAMPLED_ELEMENTS) | 1].float().contiguous()
-
-
-def _searched(rows: Tensor, scheme: Scheme) -> Tensor:
-    grid = Grid(scheme.bits, scheme.group_size, torch.bfloat16)
-    scales = search_group_scales(rows[None], None, grid, CLIP_RATIOS[scheme.bits])
-    return expand(round_to_nearest(rows[None], scales, grid), scales)[0]
 
 
 def _error(rows: Tensor, rounded: Tensor) -> float:

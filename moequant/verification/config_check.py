@@ -6,9 +6,9 @@ from typing import Any
 from moequant.errors import MoequantError
 from moequant.formats.declarations import misstatements, suits_transformers_experts
 from moequant.formats.quantization_config import quantization_hash
+from moequant.formats.targets import HEAD
 from moequant.models.source import ModelSource
 from moequant.models.stored import StoredModel
-from moequant.planning.plan import HEAD
 
 _NESTED = "text_config."
 
@@ -64,7 +64,7 @@ def _matrices(candidate: StoredModel, marker: str) -> tuple[list[str], list[str]
             packed.append(module)
         elif part == "weight" and len(entry.shape) == 2 and "embed" not in module:
             plain.append(module)
-    return packed, plain + [HEAD] * candidate.is_tied
+    return packed, plain + [HEAD.module] * candidate.is_tied
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from triton.runtime.jit import JITFunction
 from moequant.kernels.gpu import modules, router, tiles
 from moequant.kernels.gpu import rounding as gpu_rounding
 from moequant.kernels.routing import Routing
-from moequant.schemes.integer import Grid
+from moequant.schemes.integer import IntegerLevels
 from scripts.gpu_checks.emulator import GPUS
 from scripts.gpu_checks.problems import SHAPES, random_inputs, random_layer, random_weight
 from scripts.gpu_checks.tuning import CANDIDATES
@@ -45,8 +45,8 @@ def compiling_for(gpu):
         get_current_target=lambda: GPUTarget("cuda", gpu.capability, 32),
     )
 
-    def compile_only(kernel, *args, grid, warmup, **kwargs):
-        compiled.append(run(kernel, *args, grid=grid, warmup=True, **kwargs))
+    def compile_only(kernel, *args, scheme, warmup, **kwargs):
+        compiled.append(run(kernel, *args, scheme=scheme, warmup=True, **kwargs))
 
     with (
         patch.object(triton.runtime.driver, "_active", driver),
@@ -139,7 +139,7 @@ def compile_shipped(gpu, dtype, bits, group_size, shape):
     x, ids, weights = empty(8, hidden), empty(8, top_k, dtype=torch.int64), empty(8, top_k, dtype=torch.float32)
     for tile in tiles.shipped(gpu):
         with compiling_for(gpu) as kernels:
-            modules.run_experts(x, ids, weights, layer.gate_up.weight, layer.down.weight, tiles.Plan(tile, tile))
+            modules.run_experts(x, ids, weights, layer.gate_up.weight, layer.down.weight, tiles.TilePlan(tile, tile))
             modules.run_linear(x, dense.matrix.weight, dense.bias, tile)
         yield from ({"tile": vars(tile), **inspect(kernel)} for kernel in kernels)
     with compiling_for(gpu) as kernels:
@@ -162,12 +162,12 @@ def compile_candidates(gpu, dtype, bits, group_size, shape, candidates=CANDIDATE
 
 def compile_solver(gpu, group_size):
     """A report on each kernel of the solver. Sizes and bits are arguments, so these few are all there are."""
-    grid = Grid(4, group_size, torch.bfloat16)
+    levels = IntegerLevels(4)
     square, groups, scales = (torch.empty(s, device="meta") for s in ((2, 8, 8), (2, 1, 3, group_size), (6, 2, 1, 3)))
     with compiling_for(gpu) as kernels:
-        gpu_rounding.round_leaf(square, square, square, square, grid)
+        gpu_rounding.round_leaf(square, square, square, square, levels)
         for roots in (groups, None):
-            gpu_rounding.rounding_errors(groups, scales, roots, grid)
+            gpu_rounding.rounding_errors(groups, scales, roots, levels)
     yield from ({"tile": None, **inspect(kernel)} for kernel in kernels)
 
 

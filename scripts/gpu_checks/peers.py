@@ -116,14 +116,14 @@ class Marlin(BlockAligned):
         )
         (experts, n, k), order = weight.shape, codes.get_weight_perm(4).to(weight.words.device)
         parts = [
-            PackedWeight.from_codes(
-                codes.marlin_permute_weights(weight[e].codes().T, k, n, order),
-                scales.marlin_permute_scales(weight.scales[e].T, k, n, weight.group_size),
+            PackedWeight.from_integers(
+                codes.marlin_permute_weights(weight[e].levels().T, k, n, order),
+                scales.marlin_permute_scales(weight.scales[e].T, k, n, weight.scheme.group_size),
                 bits=4,
             )[None]
             for e in range(experts)
         ]
-        return PackedWeight.cat(parts, 0)
+        return PackedWeight.cat(parts)
 
     def settings(self, pairs):
         return self.near(pairs, (8, 16, 32, 48, 64))
@@ -149,7 +149,7 @@ class Humming(BlockAligned):
 
         experts, n, k = weight.shape
         scheme = {"quant_method": "compressed-tensors", "format": "pack-quantized", "type": "int", "num_bits": 4}
-        scheme |= {"strategy": "group", "group_size": weight.group_size, "symmetric": True}
+        scheme |= {"strategy": "group", "group_size": weight.scheme.group_size, "symmetric": True}
         layer = HummingLayer(
             n, k, scheme, pad_n_to_multiple=256, pad_k_to_multiple=128, num_experts=experts,
             torch_dtype=weight.scales.dtype,
@@ -238,4 +238,4 @@ class VllmInt4(VllmBf16):
         strides = dict(zip(("stride_bse", "stride_bsn", "stride_bsk"), weight.scales.stride(), strict=True))
         no_zero_points = {"b_zp_ptr": None, "has_zp": False, "stride_bze": 0, "stride_bzk": 0, "stride_bzn": 0}
         packed = {"b_ptr": weight.words.view(torch.uint8), "b_scale_ptr": weight.scales, "use_int4_w4a16": True}
-        return {"group_size": weight.group_size, **packed, **strides, **no_zero_points}
+        return {"group_size": weight.scheme.group_size, **packed, **strides, **no_zero_points}

@@ -31,7 +31,7 @@ def random_weight(*shape, bits=4, group_size=128, dtype=torch.bfloat16, device="
     scales = torch.rand(*leading, columns // group_size, device=device) + 0.5
     if signed:
         scales *= 2 * torch.randint_like(scales, 2) - 1
-    return PackedWeight(words, (scales * (12 / columns) ** 0.5 / 2**bits).to(dtype), bits)
+    return PackedWeight.from_words(words, (scales * (12 / columns) ** 0.5 / 2**bits).to(dtype), bits)
 
 
 def random_layer(shape, **options):
@@ -48,14 +48,14 @@ def random_inputs(shape, tokens, skewed=False, dtype=torch.bfloat16, device="cpu
     return torch.randn(tokens, shape.hidden, device=device).to(dtype), ids, weights
 
 
-def random_rounding(experts, rows, columns, grid, device):
+def random_rounding(experts, rows, columns, scheme, device):
     """A weight, scales of either sign, and the factor of inputs whose channels share a few directions."""
     weight = torch.randn(experts, rows, columns, device=device)
-    scales = absmax_scales(weight, grid)
+    scales = absmax_scales(weight, scheme)["scales"]
     shared = torch.randn(experts, columns, columns // 4, device=device) / columns**0.5
     hessian = shared @ shared.mT
     order = hessian.diagonal(dim1=1, dim2=2).argsort(descending=True)
-    return weight, scales * (2 * torch.randint_like(scales, 2) - 1), factor(hessian, order, 0.3)
+    return weight, {"scales": scales * (2 * torch.randint_like(scales, 2) - 1)}, factor(hessian, order, 0.3)
 
 
 def same_rows(actual, expected):

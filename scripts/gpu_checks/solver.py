@@ -10,14 +10,14 @@ from moequant.algorithms.gptq import gptq_round
 from moequant.algorithms.hessian import HessianAccumulator
 from moequant.algorithms.scale_search import search_group_scales
 from moequant.recipe import load_recipe
-from moequant.schemes.integer import Grid
-from moequant.solver.rounding import CLIP_RATIOS, Inputs, round_weight
+from moequant.schemes.integer import IntegerScheme
+from moequant.solver.rounding import Inputs, round_weight
 from moequant.system import first_use
 from moequant.system.devices import HOST, solver_elements
 from moequant.system.options import DEFAULT_RECIPE
 from scripts.gpu_checks.problems import random_rounding, same_rows
 
-_GRID = Grid(4, 128, torch.bfloat16)
+_SCHEME = IntegerScheme(4, 128, torch.bfloat16)
 _LEAST_SAME_ROWS = 0.8  # a wrong kernel gives none, and near ties spoil more rows the longer these are
 _MOST_LOSS = 1.02  # times the CPU's; leaving out the feedback gives more than 2
 _COMPARED_ROWS = 256
@@ -35,10 +35,11 @@ def time_kernels(experts, rows, columns, device):
     """Each kernel on as many of the experts as the solver takes at once."""
     shape = max(1, min(experts, solver_elements(device) // (max(rows, columns) * columns))), rows, columns
     torch.manual_seed(0)
-    weight, scales, inputs = random_rounding(*shape, _GRID, device)
+    weight, scales, inputs = random_rounding(*shape, _SCHEME, device)
+    clip_ratios = _SCHEME.clip_ratios(has_data=True)
     calls = {
-        "rounding": functools.partial(gptq_round, weight, scales, inputs, _GRID),
-        "scale search": functools.partial(search_group_scales, weight, inputs.importance, _GRID, CLIP_RATIOS[4]),
+        "rounding": functools.partial(gptq_round, weight, scales, inputs, _SCHEME),
+        "scale search": lambda: search_group_scales(weight, inputs.importance, _SCHEME, clip_ratios)["scales"],
     }
     return {kernel: {"shape": shape} | _beside_torch(call, device) for kernel, call in calls.items()}
 
@@ -57,7 +58,7 @@ def compare_loss(rows, columns, device):
         accumulator, recipe = HessianAccumulator(1, columns, activations.device), load_recipe(DEFAULT_RECIPE)
         accumulator.add(0, activations)
         known = Inputs.of(accumulator.mean(), 8 * tokens, columns, recipe)
-        packed, _ = round_weight(weight.to(activations.device), known, None, _GRID, recipe)
+        packed, _ = round_weight(weight.to(activations.device), known, None, _SCHEME, recipe)
         error = packed.dequantize(torch.float64).to(device) - weight.to(device)
         return (inputs.to(device, torch.float64) @ error[0].T).square().mean().item()
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from moequant.kernels.gpu import decode, grouped, tiles
 from moequant.kernels.gpu.modules import TritonExperts
-from moequant.kernels.gpu.tiles import Plan, Tile
+from moequant.kernels.gpu.tiles import Tile, TilePlan
 from scripts.gpu_checks.candidates import decode as lane_decode
 from scripts.gpu_checks.candidates import streaming
 
 
 class Candidate(NamedTuple):
     kernels: ModuleType  # with a function `experts`
-    plan: Plan
+    plan: TilePlan
 
     def __str__(self):
         tiles = " ".join(dict.fromkeys(str(astuple(tile)) for tile in self.plan[:2]))
@@ -30,7 +30,7 @@ def _lane_tile(steps, warps, stages, registers):
 
 
 def _sorted(kernels, *fields):
-    return Candidate(kernels, Plan(Tile(*fields), Tile(*fields), overlaps=True, sort_parts=8))
+    return Candidate(kernels, TilePlan(Tile(*fields), Tile(*fields), overlaps=True, sort_parts=8))
 
 
 # The two decode launches are independent, so each is varied beside the first tile of the other.
@@ -40,9 +40,9 @@ _ONE_WAVE = Tile(16, 8, 2, 4, 3)  # three stages, so that all the programs of on
 
 # The fields are rows, tokens, blocks, warps, stages, narrower widths and registers.
 CANDIDATES = [
-    Candidate(decode, Plan(_ONE_WAVE, tiles.WIDE)),
-    *(Candidate(lane_decode, Plan(_lane_tile(*each), _lane_tile(*_DOWN[0]))) for each in _GATE_UP),
-    *(Candidate(lane_decode, Plan(_lane_tile(*_GATE_UP[0]), _lane_tile(*each))) for each in _DOWN[1:]),
+    Candidate(decode, TilePlan(_ONE_WAVE, tiles.WIDE)),
+    *(Candidate(lane_decode, TilePlan(_lane_tile(*each), _lane_tile(*_DOWN[0]))) for each in _GATE_UP),
+    *(Candidate(lane_decode, TilePlan(_lane_tile(*_GATE_UP[0]), _lane_tile(*each))) for each in _DOWN[1:]),
     _sorted(streaming, 128, 8, 4, 4, 1, (), 112),
     _sorted(streaming, 64, 8, 2, 4, 1, (), 64),
     _sorted(streaming, 128, 16, 2, 4, 1, (8,), 96),

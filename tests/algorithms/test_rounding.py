@@ -5,11 +5,11 @@ import torch
 
 from moequant.algorithms.gptq import gptq_round
 from moequant.algorithms.ldl import factor
-from moequant.algorithms.scale_search import absmax_scales, expand, round_to_nearest, search_group_scales
+from moequant.algorithms.scale_search import absmax_scales, round_to_nearest, search_group_scales
 from moequant.algorithms.two_sided import TwoSidedRounding
-from moequant.schemes.integer import Grid
+from moequant.schemes.integer import IntegerScheme
 
-GRID = Grid(4, 32, torch.bfloat16)
+SCHEME = IntegerScheme(4, 32, torch.bfloat16)
 
 
 def covariance(experts, size):
@@ -27,13 +27,13 @@ def loss(error, hessian):
     return ((error @ hessian) * error).sum()
 
 
-def surgeon(weight, steps, hessian, order, grid):
+def surgeon(weight, steps, hessian, order, scheme):
     """One matrix, one column at a time, inverting what is left of the Hessian afresh for each."""
     weight, codes, left = weight.double().clone(), torch.zeros_like(weight), order.tolist()
     while left:
         inverse = torch.linalg.inv(hessian.double()[left][:, left])
         column = left[0]
-        codes[:, column] = (weight[:, column] / steps[:, column]).round().clamp(grid.low, grid.high)
+        codes[:, column] = (weight[:, column] / steps[:, column]).round().clamp(scheme.levels.low, scheme.levels.high)
         error = weight[:, column] - codes[:, column] * steps[:, column]
         weight[:, left] -= error[:, None] * inverse[0] / inverse[0, 0]
         left.pop(0)
@@ -43,15 +43,19 @@ def surgeon(weight, steps, hessian, order, grid):
 @pytest.mark.parametrize(("bits", "group_size", "columns"), [(4, 32, 96), (4, 64, 64), (4, 128, 128), (8, 32, 160)])
 def test_gptq_equals_the_column_at_a_time_reference(bits, group_size, columns):
     torch.manual_seed(columns)
-    grid, weight, hessian = Grid(bits, group_size, torch.bfloat16), torch.randn(3, 21, columns), covariance(3, columns)
-    order, scales = by_energy(hessian), search_group_scales(weight, None, grid, (1.0, 1.1))
-    codes = gptq_round(weight, scales, factor(hessian, order), grid)
-    steps = scales.repeat_interleave(group_size, -1)
-    expected = torch.stack([surgeon(*each, grid) for each in zip(weight, steps, hessian, order, strict=True)])
+    scheme, weight, hessian = (
+        IntegerScheme(bits, group_size, torch.bfloat16),
+        torch.randn(3, 21, columns),
+        covariance(3, columns),
+    )
+    order, params = by_energy(hessian), search_group_scales(weight, None, scheme, (1.0, 1.1))
+    codes = gptq_round(weight, params, factor(hessian, order), scheme)
+    steps = params["scales"].float().repeat_interleave(group_size, -1)
+    expected = torch.stack([surgeon(*each, scheme) for each in zip(weight, steps, hessian, order, strict=True)])
     # A tie broken the other way in fp32 changes the rest of its row.
     assert (codes == expected).all(-1).float().mean() > 0.95
-    nearest = round_to_nearest(weight, scales, grid)
-    assert loss(expand(codes, scales) - weight, hessian) < 0.8 * loss(expand(nearest, scales) - weight, hessian)
+    nearest = round_to_nearest(weight, params, scheme)
+    assert loss(codes * steps - weight, hessian) < 0.8 * loss(nearest * steps - weight, hessian)
 
 
 def test_a_scaled_and_reordered_factor_is_that_of_the_scaled_and_reordered_inputs():
@@ -82,7 +86,7 @@ def test_a_singular_hessian_gets_extra_damping_and_its_neighbour_does_not():
 def test_the_scale_search_finds_the_best_of_its_candidates():
     torch.manual_seed(0)
     weight, importance, clip_ratios = torch.randn(2, 5, 64), torch.rand(2, 64), (0.95, 1.0, 1.1, 1.3)
-    scales = search_group_scales(weight, importance, GRID, clip_ratios)
+    scales = search_group_scales(weight, importance, SCHEME, clip_ratios)["scales"]
     for expert, row, group in torch.cartesian_prod(torch.arange(2), torch.arange(5), torch.arange(2)).tolist():
         values, costs = (each[32 * group : 32 * group + 32] for each in (weight[expert, row], importance[expert]))
         candidates = [
@@ -96,19 +100,19 @@ def test_signed_scales_beat_the_textbook_rule():
     torch.manual_seed(0)
     weight = torch.randn(1, 64, 128)
     searched, textbook = (
-        (expand(round_to_nearest(weight, scales, GRID), scales) - weight).square().sum()
-        for scales in (search_group_scales(weight, None, GRID, (1.0, 1.1)), absmax_scales(weight, GRID))
+        (SCHEME.dequantize(round_to_nearest(weight, params, SCHEME), params) - weight).square().sum()
+        for params in (search_group_scales(weight, None, SCHEME, (1.0, 1.1)), absmax_scales(weight, SCHEME))
     )
     assert searched < 0.85 * textbook
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_scales_are_storable_whatever_the_weights(dtype):
-    grid = Grid(4, 32, dtype)
+    scheme = IntegerScheme(4, 32, dtype)
     weight = torch.ones(1, 4, 32) * torch.tensor([0, 1e-12, -1e6, 1.0])[:, None]
-    scales = search_group_scales(weight, None, grid, (1.0, 1.1))
-    assert torch.equal(scales.to(dtype).float(), scales)
-    restored = expand(round_to_nearest(weight, scales, grid), scales)
+    params = search_group_scales(weight, None, scheme, (1.0, 1.1))
+    assert params["scales"].dtype == dtype
+    restored = scheme.dequantize(round_to_nearest(weight, params, scheme), params)
     assert restored.isfinite().all()
     assert (restored[0, 0] == 0).all()
 
@@ -120,14 +124,14 @@ def test_two_sided_rounding_lowers_the_two_sided_loss(blocks):
     inputs = factor(hessian, by_energy(hessian))
 
     def round_rows(rows):
-        scales = search_group_scales(rows, inputs.importance, GRID, (1.0, 1.1))
-        return gptq_round(rows, scales, inputs, GRID), scales
+        scales = search_group_scales(rows, inputs.importance, SCHEME, (1.0, 1.1))
+        return gptq_round(rows, scales, inputs, SCHEME), scales
 
     def two_sided_loss(rounded):
-        error = expand(*rounded) - weight
+        error = SCHEME.dequantize(*rounded) - weight
         return (torch.block_diag(*fisher) @ error @ hessian * error).sum()
 
-    both = TwoSidedRounding(fisher, 0.01).round(weight, round_rows)
+    both = TwoSidedRounding(fisher, 0.01).round(weight, SCHEME, round_rows)
     assert two_sided_loss(both) < 0.7 * two_sided_loss(round_rows(weight))
-    unrelated = TwoSidedRounding(torch.eye(40).repeat(blocks, 1, 1), 0.01).round(weight, round_rows)
+    unrelated = TwoSidedRounding(torch.eye(40).repeat(blocks, 1, 1), 0.01).round(weight, SCHEME, round_rows)
     assert (unrelated[0] == round_rows(weight)[0]).float().mean() > 0.99

@@ -4,8 +4,8 @@ import torch
 from moequant.algorithms.awq import relative_rows, search_channel_scales
 from moequant.algorithms.hessian import HessianAccumulator
 from moequant.algorithms.rotation import Rotation
-from moequant.algorithms.scale_search import expand, round_to_nearest, search_group_scales
-from moequant.schemes.integer import Grid
+from moequant.algorithms.scale_search import fake_quantize
+from moequant.schemes.integer import IntegerScheme
 
 EXPONENTS = [(0, 0), (0.25, 0), (0.5, 0), (1, 0)]
 
@@ -35,9 +35,8 @@ def test_awq_scales_each_expert_on_its_own_and_leaves_an_even_one_alone():
     assert (scales[2] == 1).all()
 
     def real_loss(scales):
-        scaled, grid = weight * scales[:, None], Grid(4, 64, torch.float32)
-        steps = search_group_scales(scaled, None, grid, (1.0,))
-        error = expand(round_to_nearest(scaled, steps, grid), steps) / scales[:, None] - weight
+        scaled, scheme = weight * scales[:, None], IntegerScheme(4, 64, torch.float32)
+        error = fake_quantize(scaled, scheme, (1.0,)) / scales[:, None] - weight
         return (error.square() * energy[:, None]).sum((1, 2))
 
     assert (real_loss(scales) / real_loss(torch.ones(3, 128)))[:2].max() < 0.5

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from moequant.recipe import load_recipe
-from moequant.schemes.integer import Grid
+from moequant.schemes.integer import IntegerScheme
 from moequant.solver.rounding import Inputs, round_weight
 from tests.reference import dequantized_copy
 from tests.tiny import read_tensors
@@ -40,7 +40,9 @@ def textbook_gptq(recipe_file, weight, rows, bits, group_size, act_order):
     recipe_file.write_text(f"scales: absmax\nstages: {{gptq: {{{settings}}}}}")
     recipe = load_recipe(recipe_file)
     inputs = Inputs.of((rows.T @ rows)[None] / len(rows), len(rows), rows.shape[1], recipe)
-    return round_weight(weight[None], inputs, None, Grid(bits, group_size, torch.float32), recipe)[0].dequantize()[0]
+    return round_weight(weight[None], inputs, None, IntegerScheme(bits, group_size, torch.float32), recipe)[
+        0
+    ].dequantize()[0]
 
 
 def test_the_textbook_recipe_gives_the_weights_of_auto_gptqs_solver(tmp_path):

@@ -10,14 +10,15 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 import moequant
 from moequant.formats.compressed_tensors import FORMAT, is_misread_in_silence
-from moequant.formats.targets import Scheme, Targets
+from moequant.formats.targets import Targets
+from moequant.schemes.integer import IntegerScheme
 from moequant.schemes.packing import PackedWeight
 from tests.planning.test_budget import SMALL, parts, smallest
 from tests.reference import dequantized_copy, distance, stock_logits
 from tests.tiny import random_ids
 
 compressed_tensors = pytest.importorskip("compressed_tensors")
-SCHEMES = [Scheme(bits, size) for bits in (4, 8) for size in (32, 64, 128)]
+SCHEMES = [IntegerScheme(bits, size) for bits in (4, 8) for size in (32, 64, 128)]
 
 
 def loads_rightly(output, tmp_path, dequantize):
@@ -77,7 +78,7 @@ def test_the_first_dense_scheme_decodes_no_other_into_garbage(width):
         misread = False
         for scheme in pair:
             scales = torch.rand(8, width // scheme.group_size) + 1
-            weight = PackedWeight.from_codes(torch.randint(-8, 8, (8, width)), scales, scheme.bits)
+            weight = PackedWeight.from_integers(torch.randint(-8, 8, (8, width)), scales, scheme.bits)
             try:
                 decoded = BaseCompressor.get_value_from_registry("pack-quantized").decompress(
                     FORMAT.encode(weight), first

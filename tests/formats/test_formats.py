@@ -8,11 +8,11 @@ import torch
 
 import moequant
 from moequant import MoequantError
-from moequant.formats.compressed_tensors import FORMATS, Scheme
+from moequant.formats.registry import FORMATS
 from moequant.models.architecture import Architecture
 from moequant.planning.plan import make_plan
 from moequant.recipe import Recipe
-from moequant.schemes.integer import Grid
+from moequant.schemes.integer import IntegerScheme
 from moequant.schemes.packing import PackedWeight
 from tests.engines.sources import make_source
 from tests.reference import dequantized_copy, distance, stock_logits, unpack_auto
@@ -26,7 +26,7 @@ EXPERT = "model.layers.1.mlp.experts.3.up_proj"
 @pytest.mark.parametrize(("rows", "columns", "group_size"), [(96, 256, 32), (32, 128, 128)])
 def test_a_matrix_is_laid_out_as_the_format_says_and_read_back(format, rows, columns, group_size):
     scales = torch.randn(rows, columns // group_size).half()
-    weight = PackedWeight.from_codes(torch.randint(-8, 8, (rows, columns)), scales, 4)
+    weight = PackedWeight.from_integers(torch.randint(-8, 8, (rows, columns)), scales, 4)
     parts = FORMATS[format].encode(weight)
     assert set(parts) == set(FORMATS[format].suffixes)
     dequantized = unpack_auto(parts["qweight"], parts["qzeros"], parts["scales"], parts.get("g_idx"))
@@ -37,7 +37,7 @@ def test_a_matrix_is_laid_out_as_the_format_says_and_read_back(format, rows, col
 
 def test_half_scales_survive_the_file_and_any_engine_s_cast():
     wanted = torch.logspace(-12, 8, 20_001) * torch.tensor([[1], [-1]])
-    scales = Grid(4, 32, torch.bfloat16, half_scales=True).storable(wanted)
+    scales = IntegerScheme(4, 32, torch.bfloat16, half_scales=True).store(wanted, None)["scales"].float()
     assert torch.equal(scales.half().float(), scales) and torch.equal(scales.bfloat16().float(), scales)
     assert scales.isfinite().all() and torch.equal(scales.sign(), wanted.sign())
     usual = (wanted.abs() > 1e-4) & (wanted.abs() < 6e4)
@@ -131,8 +131,9 @@ def plan_of(family, format, dense_bits, **changes):
 @both_formats
 def test_experts_and_dense_matrices_share_one_group_size(format):
     default, export = (plan_of("glm4_moe", each, 4, intermediate_size=192) for each in ("compressed-tensors", format))
-    assert (default.experts, default.dense) == (Scheme(4, 128), Scheme(4, 64))
-    assert export.experts == export.dense == Scheme(4, 64)
+    kinds = {(part.is_experts, scheme.name) for part, scheme in default.schemes.items()}
+    assert kinds == {(True, "int4-g128"), (False, "int4-g64")}
+    assert export.schemes == dict.fromkeys(default.schemes, IntegerScheme(4, 64))
 
 
 @pytest.mark.parametrize(

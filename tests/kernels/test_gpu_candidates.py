@@ -46,6 +46,6 @@ def test_decoding(gpu, candidate):
 )
 def test_lanes_in_other_formats_and_over_several_turns(gpu, shape, tokens, form, tolerance):
     tile = tiles.Tile(16, 8, blocks=2, warps=2, stages=2)
-    candidate = CANDIDATES[0]._replace(kernels=lane_decode, plan=tiles.Plan(tile, tile))
+    candidate = CANDIDATES[0]._replace(kernels=lane_decode, plan=tiles.TilePlan(tile, tile))
     inputs = random_inputs(shape, tokens, dtype=form["dtype"], device=gpu)
     assert error_of(candidate, random_layer(shape, **form, device=gpu), inputs) < tolerance

@@ -98,7 +98,9 @@ def test_jobs_that_crash_or_hang_keep_what_they_had_reported():
 def test_a_peer_that_mistakes_negative_scales_is_told_from_a_broken_one(monkeypatch):
     class DropsSigns:
         def __init__(self, *arguments):
-            self.module = ReferenceExperts(*(PackedWeight(w.words, w.scales.abs(), 4) for w in arguments[:2]))
+            self.module = ReferenceExperts(
+                *(PackedWeight.from_words(w.words, w.scales.abs(), 4) for w in arguments[:2])
+            )
 
         def variants(self, tokens, top_k):
             return {"only": self.module}

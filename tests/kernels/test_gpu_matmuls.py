@@ -26,7 +26,9 @@ def check_experts(layer, hidden, ids, weights, tile=None):
     if tile is None:
         actual = module(hidden, ids, weights)
     else:
-        actual = run_experts(hidden, ids, weights, module.gate_up.weight, module.down.weight, tiles.Plan(tile, tile))
+        actual = run_experts(
+            hidden, ids, weights, module.gate_up.weight, module.down.weight, tiles.TilePlan(tile, tile)
+        )
     assert actual.dtype == hidden.dtype
     assert worst_error(actual, ReferenceExperts(*layer)(hidden, ids, weights)) < TOLERANCE[layer[0].scales.dtype]
 
@@ -41,7 +43,7 @@ def skip_unless_it_can_run(tile, device):
 @pytest.mark.parametrize("group_size", [32, 64, 128, 256])
 def test_every_code_dequantizes_to_the_very_value_that_stock_engines_use(gpu, dtype, bits, group_size):
     weight = random_weight(24, 256, bits=bits, group_size=group_size, dtype=dtype, device=gpu)
-    assert len(weight.codes().unique()) == 2**bits
+    assert len(weight.levels().unique()) == 2**bits
     identity = torch.eye(256, dtype=dtype, device=gpu)
     tile = tiles.shipped(tiles.describe(gpu))[-1]
     assert torch.equal(run_linear(identity, repack(weight[None]), None, tile).T, weight.dequantize())

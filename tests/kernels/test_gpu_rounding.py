@@ -5,11 +5,10 @@ import torch
 
 pytest.importorskip("triton")
 
-from moequant.algorithms import gptq
-from moequant.algorithms import grid as grids
+from moequant.algorithms import gptq, scale_search
 from moequant.algorithms.scale_search import round_to_nearest, search_group_scales
 from moequant.kernels.gpu import rounding as gpu_rounding
-from moequant.schemes.integer import Grid
+from moequant.schemes.integer import IntegerScheme
 from moequant.system import first_use
 from scripts.gpu_checks.compiling import compile_solver, faults
 from scripts.gpu_checks.emulator import GPUS
@@ -25,7 +24,7 @@ def both_ways(gpu, monkeypatch):
     def run(function, *arguments):
         results = []
         for trusted in (True, False):
-            for module in (gptq, grids):
+            for module in (gptq, scale_search):
                 monkeypatch.setattr(module, "is_trusted", lambda *_, trusted=trusted: trusted)
             results.append(function(*arguments))
         return results
@@ -36,39 +35,63 @@ def both_ways(gpu, monkeypatch):
 @pytest.mark.parametrize(
     ("bits", "group_size", "shape"), [(4, 32, (2, 9, 160)), (8, 64, (1, 1, 64)), (4, 128, (1, 5, 384))], ids=str
 )
-def test_rounding_with_feedback_gives_torchs_codes(gpu, both_ways, bits, group_size, shape):
-    grid = Grid(bits, group_size, torch.bfloat16)
-    weight, scales, inputs = random_rounding(*shape, grid, gpu)
-    actual, expected = both_ways(gptq.gptq_round, weight, scales, inputs, grid)
+def test_gptq_gives_torchs_codes(gpu, both_ways, bits, group_size, shape):
+    scheme = IntegerScheme(bits, group_size, torch.bfloat16)
+    weight, scales, inputs = random_rounding(*shape, scheme, gpu)
+    actual, expected = both_ways(gptq.gptq_round, weight, scales, inputs, scheme)
     assert same_rows(actual, expected) > 0.9
-    assert same_rows(round_to_nearest(weight, scales, grid), expected) == 0  # so the feedback matters
+    assert same_rows(round_to_nearest(weight, scales, scheme), expected) == 0  # so the feedback matters
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_ties_go_to_the_even_code_and_the_grid_ends(gpu, bits):
-    grid = Grid(bits, 32, torch.bfloat16)
-    steps = [0.5, 1.5, 2.5, -0.5, -1.5, -2.5, 0.5 - 2**-25, grid.high + 0.5, grid.low - 0.5, 1e30, -1e30]
+def test_ties_go_to_the_even_code_and_the_levels_end(gpu, bits):
+    scheme = IntegerScheme(bits, 32, torch.bfloat16)
+    steps = [
+        0.5,
+        1.5,
+        2.5,
+        -0.5,
+        -1.5,
+        -2.5,
+        0.5 - 2**-25,
+        scheme.levels.high + 0.5,
+        scheme.levels.low - 0.5,
+        1e30,
+        -1e30,
+    ]
     scales = torch.tensor([1.0, -0.25], device=gpu).repeat_interleave(len(steps))[None, None]  # one column
     targets = torch.tensor(2 * steps, device=gpu) * scales
-    gpu_rounding.round_leaf(targets, targets.clone(), scales, torch.ones(1, 1, 1, device=gpu), grid)
-    assert targets.flatten().tolist() == 2 * [0, 2, 2, 0, -2, -2, 0, grid.high, grid.low, grid.high, grid.low]
+    gpu_rounding.round_leaf(targets, targets.clone(), scales, torch.ones(1, 1, 1, device=gpu), scheme.levels)
+    assert targets.flatten().tolist() == 2 * [
+        0,
+        2,
+        2,
+        0,
+        -2,
+        -2,
+        0,
+        scheme.levels.high,
+        scheme.levels.low,
+        scheme.levels.high,
+        scheme.levels.low,
+    ]
 
 
 @pytest.mark.parametrize(("bits", "group_size", "weighted"), [(4, 32, True), (4, 128, False), (8, 64, True)])
 def test_the_scale_search_gives_torchs_scales(gpu, both_ways, bits, group_size, weighted):
-    grid = Grid(bits, group_size, torch.bfloat16)
+    scheme = IntegerScheme(bits, group_size, torch.bfloat16)
     weight = torch.randn(3, 3 * group_size, 27, device=gpu).mT
     weight[0, 0] = 0
     importance = torch.rand(3, 3 * group_size, device=gpu) ** 4 if weighted else None
-    actual, expected = both_ways(search_group_scales, weight, importance, grid, (0.96, 1.0, 1.02, 1.11, 1.24))
-    assert torch.equal(actual, expected)
+    actual, expected = both_ways(search_group_scales, weight, importance, scheme, (0.96, 1.0, 1.02, 1.11, 1.24))
+    assert torch.equal(actual["scales"], expected["scales"])
 
 
 def solve(device):
-    grid = Grid(4, 32, torch.bfloat16)
+    scheme = IntegerScheme(4, 32, torch.bfloat16)
     torch.manual_seed(0)
-    weight, _, inputs = random_rounding(1, 3, 32, grid, device)
-    return gptq.gptq_round(weight, search_group_scales(weight, inputs.importance, grid, (1.0, 1.1)), inputs, grid)
+    weight, _, inputs = random_rounding(1, 3, 32, scheme, device)
+    return gptq.gptq_round(weight, search_group_scales(weight, inputs.importance, scheme, (1.0, 1.1)), inputs, scheme)
 
 
 def test_sound_kernels_pass_their_first_use(gpu, monkeypatch):
@@ -81,8 +104,8 @@ def no_compiler(*_):
     raise RuntimeError("no compiler")
 
 
-def half_a_leaf(targets, errors, steps, feedback, grid):
-    gptq._round_leaf(targets, errors, steps, feedback / 2, grid)
+def half_a_leaf(targets, errors, steps, feedback, levels):
+    gptq._round_leaf(targets, errors, steps, feedback / 2, levels)
 
 
 @pytest.mark.parametrize(

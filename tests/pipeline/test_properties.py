@@ -8,8 +8,8 @@ import torch
 from moequant.algorithms.gptq import gptq_round
 from moequant.algorithms.ldl import factor
 from moequant.algorithms.scale_search import search_group_scales
-from moequant.formats.compressed_tensors import FORMATS
-from moequant.schemes.integer import Grid
+from moequant.formats.registry import FORMATS
+from moequant.schemes.integer import IntegerScheme
 from moequant.schemes.packing import PackedWeight
 from scripts.gpu_checks.problems import Shape, random_weight
 from tests.algorithms.test_rounding import covariance, surgeon
@@ -34,7 +34,7 @@ def test_a_weight_survives_every_format(draw, name):
     scales = torch.randn(rows, groups).to(draw.choice(DTYPES) if is_default else torch.float16)
     parts = {
         key: part.contiguous()
-        for key, part in FORMATS[name].encode(PackedWeight.from_codes(codes, scales, bits)).items()
+        for key, part in FORMATS[name].encode(PackedWeight.from_integers(codes, scales, bits)).items()
     }
 
     expected = codes * scales.float().repeat_interleave(group_size, 1)
@@ -44,14 +44,14 @@ def test_a_weight_survives_every_format(draw, name):
 
 
 def test_the_solver_rounds_as_one_column_at_a_time_does(draw):
-    grid = Grid(draw.choice((4, 8)), draw.choice((32, 64)), draw.choice(DTYPES))
-    experts, columns = draw.randint(1, 3), grid.group_size * draw.randint(1, 3)
+    scheme = IntegerScheme(draw.choice((4, 8)), draw.choice((32, 64)), draw.choice(DTYPES))
+    experts, columns = draw.randint(1, 3), scheme.group_size * draw.randint(1, 3)
     weight, hessian = torch.randn(experts, draw.randint(20, 40), columns), covariance(experts, columns)
     order = torch.stack([torch.randperm(columns) for _ in range(experts)])
-    scales = search_group_scales(weight, None, grid, (1.0, 1.1))
-    codes = gptq_round(weight, scales, factor(hessian, order), grid)
-    steps = scales.repeat_interleave(grid.group_size, -1)
-    expected = torch.stack([surgeon(*each, grid) for each in zip(weight, steps, hessian, order, strict=True)])
+    params = search_group_scales(weight, None, scheme, (1.0, 1.1))
+    codes = gptq_round(weight, params, factor(hessian, order), scheme)
+    steps = params["scales"].float().repeat_interleave(scheme.group_size, -1)
+    expected = torch.stack([surgeon(*each, scheme) for each in zip(weight, steps, hessian, order, strict=True)])
     # A tie broken the other way in fp32 changes the rest of its row.
     assert (codes == expected).all(-1).float().mean() >= 0.95
 

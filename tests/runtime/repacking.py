@@ -18,7 +18,7 @@ def repacked(checkpoint, folder, bits):
             weight = source.read(f"{module}.weight", 128)
             weight = weight.dequantize() if isinstance(weight, PackedWeight) else weight
             scales = weight.abs().amax(1, keepdim=True) / (2 ** (width - 1) - 1.5)
-            packed = PackedWeight.from_codes((weight.float() / scales).round(), scales, width)
+            packed = PackedWeight.from_integers((weight.float() / scales).round(), scales, width)
             tensors.pop(f"{module}.weight", None)
             tensors.update({f"{module}.{suffix}": part for suffix, part in FORMAT.encode(packed).items()})
 

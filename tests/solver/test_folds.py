@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def wild_scales_and_no_rounding(monkeypatch):
     def keep(weight, *_):  # a scale for every element
-        return PackedWeight.from_codes(torch.ones_like(weight), weight, 4), torch.zeros(len(weight))
+        return PackedWeight.from_integers(torch.ones_like(weight), weight, 4), torch.zeros(len(weight))
 
     def wild(squares, importance, group_size, exponents, ties):
         scales = 10 ** (2 * torch.rand(importance.shape, generator=generator) - 1)

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from moequant.kernels.gpu.launching import wait_for_inputs
 from moequant.kernels.gpu.layout import BLOCK, STRIP, Repacked, load_blocks, swiglu
-from moequant.kernels.gpu.tiles import Gpu, Plan, Tile
+from moequant.kernels.gpu.tiles import Gpu, Tile, TilePlan
 from moequant.kernels.slots import Slots, slot_table
 
 
 def experts(
-    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: Plan, gpu: Gpu,
+    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: TilePlan, gpu: Gpu,
     slots: Slots | None = None,
 ) -> Tensor:  # fmt: skip
     if slots:

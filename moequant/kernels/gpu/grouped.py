@@ -15,7 +15,7 @@ from moequant.kernels.gpu import tiles as tiling
 from moequant.kernels.gpu.launching import overlap_options, wait_for_inputs
 from moequant.kernels.gpu.layout import BLOCK, STRIP, Repacked, load_blocks, swiglu
 from moequant.kernels.gpu.sorting import sort_pairs
-from moequant.kernels.gpu.tiles import Gpu, Plan, Tile
+from moequant.kernels.gpu.tiles import Gpu, Tile, TilePlan
 from moequant.kernels.slots import Slots, slot_table
 
 TILES_IN_FLIGHT = tl.constexpr(8)  # neighbouring programs share inputs and weights in L2
@@ -23,7 +23,7 @@ SUM_COLUMNS = tl.constexpr(1024)
 
 
 def experts(
-    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: Plan, gpu: Gpu,
+    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: TilePlan, gpu: Gpu,
     slots: Slots | None = None,
 ) -> Tensor:  # fmt: skip
     top_k, pairs = ids.shape[1], ids.numel()

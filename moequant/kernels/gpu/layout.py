@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moequant.errors import MoequantError
-from moequant.schemes.packing import PackedWeight
+from moequant.schemes.packing import PackedWeight, unpack_codes
 
 STRIP = tl.constexpr(16)  # rows
 BLOCK = tl.constexpr(64)  # columns
@@ -58,9 +58,9 @@ def repack(weight: PackedWeight, gated: bool = False) -> Repacked:
 
     A `gated` weight is gate above up. Each of its strips gets 8 rows of both, so SwiGLU finds its inputs in one lane.
     """
-    group = math.gcd(weight.group_size, PADDED_COLUMNS.value)
+    group = math.gcd(weight.scheme.group_size, PADDED_COLUMNS.value)
     if group < 32:
-        raise MoequantError(f"the Triton kernels need groups of a multiple of 32, not {weight.group_size}")
+        raise MoequantError(f"the Triton kernels need groups of a multiple of 32, not {weight.scheme.group_size}")
     if weight.scales.dtype not in (torch.bfloat16, torch.float16):
         raise MoequantError(f"the Triton kernels need bfloat16 or float16, not {weight.scales.dtype}")
     experts, rows, columns = weight.shape
@@ -68,12 +68,14 @@ def repack(weight: PackedWeight, gated: bool = False) -> Repacked:
     words = weight.words.new_empty(experts, strips, columns // BLOCK.value, weight.bits // 4, 128)
     at_once = max(1, 2**26 // (rows * columns))  # codes take a byte each while they are shuffled
     for first in range(0, experts, at_once):
-        codes = weight[first : first + at_once].codes().view(torch.uint8) + (1 << (weight.bits - 1))
+        codes = unpack_codes(weight.words[first : first + at_once], weight.bits)
         codes = _strips(codes, columns, gated).unflatten(-1, (-1, 2, 4, 4, 2))  # [E, strips, r, g, blocks, c, j, t, e]
         codes = codes.permute(0, 1, 4, 3, 7, 5, 2, 8, 6).flatten(3)  # [E, strips, blocks, (g t c r e j)]
         nibbles = torch.stack([(codes >> shift) & 15 for shift in range(0, weight.bits, 4)], dim=3)
         words[first : first + at_once] = (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).view(torch.int32)
-    scales = _strips(weight.scales.repeat_interleave(weight.group_size // group, dim=-1), columns // group, gated)
+    scales = _strips(
+        weight.scales.repeat_interleave(weight.scheme.group_size // group, dim=-1), columns // group, gated
+    )
     return Repacked(words, scales.permute(0, 1, 4, 3, 2).flatten(3).contiguous(), rows, weight.shape[-1])
 
 

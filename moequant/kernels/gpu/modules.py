@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from moequant.kernels.activation import SWIGLU, Activation
 from moequant.kernels.gpu import decode, grouped, tiles
 from moequant.kernels.gpu.layout import Repacked, repack
-from moequant.kernels.gpu.tiles import Plan, Tile
+from moequant.kernels.gpu.tiles import Tile, TilePlan
 from moequant.kernels.slots import Slots
 from moequant.schemes.packing import PackedWeight
 
@@ -39,7 +39,7 @@ class TritonExperts(nn.Module):
         """The result of each shipped tile that can take this many tokens."""
         for tile in tiles.shipped(tiles.describe(hidden.device)):
             if not tile.decodes or len(hidden) <= tile.tokens:
-                yield run_experts(hidden, ids, weights, self.gate_up.weight, self.down.weight, Plan(tile, tile))
+                yield run_experts(hidden, ids, weights, self.gate_up.weight, self.down.weight, TilePlan(tile, tile))
 
 
 class TritonLinear(nn.Module):
@@ -80,7 +80,7 @@ class _Buffers(nn.Module):
 
 
 def run_experts(
-    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: Plan | None = None,
+    hidden: Tensor, ids: Tensor, weights: Tensor, gate_up: Repacked, down: Repacked, plan: TilePlan | None = None,
     slots: Slots | None = None,
 ) -> Tensor:  # fmt: skip
     if hidden.shape != (len(ids), gate_up.columns) or ids.shape != weights.shape:

@@ -1,4 +1,4 @@
-"""The inner loops of `gptq.py` and `grid.py` in Triton. Each function stands in for its namesake there.
+"""The inner loops of `gptq.py` and `scale_search.py` in Triton, for integer levels. Each replaces its namesake there.
 
 Neither kernel is specialized on the sizes of a call, so the machine code that is checked on first use is all that runs.
 """
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moequant.schemes.integer import Grid
+from moequant.schemes.scheme import Levels
 
 LEAF = 128  # columns that one launch rounds
 # Rows are independent, so a program is one warp and never waits for another. Its LEAF x _ROWS targets stay in
@@ -18,17 +18,17 @@ _SEARCHED_WEIGHTS = 2048  # by one program of four warps
 _NO_FRACTION = tl.constexpr(1.5 * 2**23)  # fp32 numbers near this one are whole
 
 
-def round_leaf(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, grid: Grid) -> None:
+def round_leaf(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, levels: Levels) -> None:
     """targets and errors [E, c, N] are like slices of contiguous arrays; steps is [E, c, N] and feedback [E, c, c]."""
     experts, columns, rows = targets.shape
     with torch.cuda.device_of(targets):
         _round_leaf[(triton.cdiv(rows, _ROWS), experts)](
             targets, errors, steps.contiguous(), feedback.contiguous(), targets.stride(0), columns, rows,
-            float(grid.low), float(grid.high), LEAF, _ROWS, num_warps=1, enable_fp_fusion=True,
+            float(levels.low), float(levels.high), LEAF, _ROWS, num_warps=1, enable_fp_fusion=True,
         )  # fmt: skip
 
 
-def rounding_errors(groups: Tensor, candidates: Tensor, roots: Tensor | None, grid: Grid) -> Tensor:
+def rounding_errors(groups: Tensor, candidates: Tensor, roots: Tensor | None, levels: Levels) -> Tensor:
     """groups is [E, N, G, g], candidates and the result [C, E, N, G], and roots [E, 1, G, g]."""
     experts, rows, row_groups, size = groups.shape
     errors, at_once = candidates.new_empty(candidates.shape), _SEARCHED_WEIGHTS // size
@@ -36,7 +36,7 @@ def rounding_errors(groups: Tensor, candidates: Tensor, roots: Tensor | None, gr
     with torch.cuda.device_of(groups):
         _rounding_errors[(triton.cdiv(rows * row_groups, at_once), experts)](
             _aligned(groups), candidates.contiguous(), roots, errors,
-            len(candidates), rows * row_groups, row_groups, float(grid.low), float(grid.high), size, at_once,
+            len(candidates), rows * row_groups, row_groups, float(levels.low), float(levels.high), size, at_once,
             num_warps=4, enable_fp_fusion=True,
         )  # fmt: skip
     return errors

@@ -57,7 +57,7 @@ class Tile:
         }
 
 
-class Plan(NamedTuple):
+class TilePlan(NamedTuple):
     """The tiles of an expert's two matmuls. They hold the same number of tokens, and both decode or neither does."""
 
     gate_up: Tile
@@ -90,12 +90,14 @@ def decodes(tokens: int, top_k: int) -> bool:
     return tokens <= DECODE_TOKENS and top_k <= DECODE_TOP_K
 
 
-def for_experts(gpu: Gpu, tokens: int, top_k: int, experts: int, gate_up_strips: int, down_strips: int) -> Plan:
+def for_experts(gpu: Gpu, tokens: int, top_k: int, experts: int, gate_up_strips: int, down_strips: int) -> TilePlan:
     if decodes(tokens, top_k):
-        return Plan(_decode_tile(gpu, gate_up_strips * min(tokens * top_k, experts)), _decode_tile(gpu, down_strips))
+        return TilePlan(
+            _decode_tile(gpu, gate_up_strips * min(tokens * top_k, experts)), _decode_tile(gpu, down_strips)
+        )
     # Half as much again as the average expert gets: a second tile would dequantize the expert's weights a second time.
     tile = _grouped_tile(gpu, min(tokens, 1.5 * tokens * top_k / experts))
-    return Plan(tile, tile)
+    return TilePlan(tile, tile)
 
 
 def for_linear(gpu: Gpu, tokens: int, strips: int) -> Tile:

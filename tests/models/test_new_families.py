@@ -96,8 +96,10 @@ def test_a_new_activation_is_calibrated_solved_and_run(mixtral_with, tmp_path, m
     assert kernels_used(fast) == ["cpu"]
     assert error(fast, expected) < 0.02
 
+    pytest.importorskip("triton")
+    backend = dispatch._backend  # ask for a GPU's, which must decline
+    monkeypatch.setattr(dispatch, "_backend", lambda _, kind: backend(torch.device("cuda"), kind))
     monkeypatch.setattr(dispatch, "_verdicts", {})
-    monkeypatch.setattr(dispatch, "_backend", lambda *_, choose=dispatch._backend: choose(torch.device("cuda"), _[1]))
     with pytest.warns(UserWarning, match=f"SwiGLU built in, not {activation.name}"):
         slow = moequant.load(result.path, "cpu")
     assert kernels_used(slow) == ["reference"]

@@ -1,6 +1,9 @@
 """Recipes: the validated, frozen settings of a run. docs/recipes.md explains each."""
 
 from dataclasses import asdict, dataclass, replace
+from enum import Flag, auto
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -46,8 +49,18 @@ Exponent = Annotated[float, *_between(0, 1)]
 Steps = Annotated[int, *_between(1, 100, "a whole number")]
 
 
+class Need(Flag):
+    """What a stage's settings ask of calibration, in `needs`. A run makes room for it, too."""
+
+    HESSIANS = auto()  # of the inputs of every matrix that is quantized
+    FISHER = auto()  # of their outputs, from a backward pass
+    REPLAY = auto()  # a sample of the layer's input, to run again
+    SOURCE_STREAM = auto()  # the source's residual stream, beside that of the model as it is written
+
+
 @dataclass(frozen=True)
 class Rotate:
+    needs = Need(0)
     values: Switch = True  # within each attention head, between v_proj and o_proj
     residual: Switch = False
     by_gain: Switch = False  # mix only those channels of the residual stream that the norms weigh alike
@@ -56,6 +69,7 @@ class Rotate:
 
 @dataclass(frozen=True)
 class Prune:
+    needs = Need.SOURCE_STREAM
     fraction: Annotated[float, *_between(0, 0.75)] = 0.25
     score: Annotated[str, _one_of("energy", "reap")] = "energy"
     refit: Switch = True  # turns the stage `refit` on
@@ -63,12 +77,14 @@ class Prune:
 
 @dataclass(frozen=True)
 class Refit:
+    needs = Need.SOURCE_STREAM
     # The damping is this × a matrix's inputs / its tokens.
     shrinkage: Annotated[float, *_between(0.001, 100_000)] = 80.0
 
 
 @dataclass(frozen=True)
 class Gradients:
+    needs = Need.FISHER
     # Times the hidden size: how much of the data the backward pass uses.
     tokens_per_channel: Annotated[int, *_between(1, 1024, "a whole number")] = 8
     damping: Annotated[float, *_between(0.001, 100)] = 0.03
@@ -78,6 +94,7 @@ class Gradients:
 class Awq:
     """Scales of the form activation^a / weight^b are tried, for a and b in even steps from zero."""
 
+    needs = Need.HESSIANS
     activation_exponent: Exponent = 0.25
     activation_steps: Steps = 2
     weight_exponent: Exponent = 1.0
@@ -93,6 +110,10 @@ class Gptq:
     shrinkage: Annotated[float, *_between(0, 1000)] = 4.0  # adds this × hidden size / tokens to the damping
     weigh_tokens: Switch = True
     refit_writers: Switch = False  # o_proj and dense down projections, to the rounded matrices before them
+
+    @property
+    def needs(self) -> Need:
+        return Need.HESSIANS | Need.REPLAY if self.refit_writers else Need.HESSIANS
 
 
 @dataclass(frozen=True)
@@ -110,6 +131,14 @@ class Stages:
         if self.gradients and not self.gptq:
             raise MoequantError("the stage `gradients` serves the stage `gptq`; add that one too")
 
+    @property
+    def needs(self) -> Need:
+        return reduce(or_, (stage.needs for stage in vars(self).values() if stage), Need(0))
+
+    def fisher_tokens(self, hidden_size: int) -> int:
+        """How many tokens the backward pass takes."""
+        return (self.gradients or Gradients()).tokens_per_channel * hidden_size if Need.FISHER in self.needs else 0
+
 
 @with_config(extra="forbid")
 @dataclass(frozen=True)
@@ -124,7 +153,7 @@ class Recipe:
 
     @property
     def needs_data(self) -> bool:
-        return bool(self.stages.awq or self.stages.gptq or self.stages.prune or self.stages.refit)
+        return bool(self.stages.needs)
 
     def overridden(self, prune: float | None = None, **settings: Any) -> "Recipe":
         """With those of the settings that are not None, which come from the command line."""

@@ -17,7 +17,7 @@ from moequant.checkpoint.output import OutputFolder
 from moequant.checkpoint.reader import Weight
 from moequant.models.streamed import StreamedModel, batches
 from moequant.models.wiring import Site
-from moequant.recipe import Stages
+from moequant.recipe import Need, Stages
 from moequant.system.overlap import Background
 from moequant.system.progress import Progress
 from moequant.system.ranks import Ranks
@@ -56,7 +56,7 @@ class CalibrationStream:
         hidden_size, architecture = model.architecture.hidden_size, model.architecture
         per_expert = ids.numel() * architecture.top_k / architecture.num_experts
         precise = gptq is not None and gptq.damping + gptq.shrinkage * hidden_size / per_expert < 0.3
-        weigh_tokens, solves = not gptq or gptq.weigh_tokens, bool(gptq or stages.awq)
+        weigh_tokens, solves = not gptq or gptq.weigh_tokens, Need.HESSIANS in stages.needs
         self._observer = Observer(
             architecture, self._allocate_routed, weigh_tokens, precise, ranks, neuron_hessians=solves
         )
@@ -69,9 +69,10 @@ class CalibrationStream:
 
     def start(self, first_layer: int, dense: bool, overlap: bool, progress: Progress) -> None:
         """Get ready for `first_layer`: the layers before it were done by an earlier run."""
-        gradients, hidden_size, ranks = self._stages.gradients, self._model.architecture.hidden_size, self._ranks
-        if gradients and not first_layer and not ranks.from_first(fisher_file(self._folder, 0).exists):
-            sample = spread_rows(self._ids, gradients.tokens_per_channel * hidden_size)
+        hidden_size, ranks = self._model.architecture.hidden_size, self._ranks
+        tokens = self._stages.fisher_tokens(hidden_size)
+        if tokens and not first_layer and not ranks.from_first(fisher_file(self._folder, 0).exists):
+            sample = spread_rows(self._ids, tokens)
             write_fishers(Backprop(self._unpruned, sample, self._folder, ranks, overlap, progress), dense)
         ids = self._ids[ranks.share(len(self._ids))]
         for name, model in zip(self._STATES, (self._model, self._unpruned), strict=False):
@@ -83,7 +84,7 @@ class CalibrationStream:
 
     def replay(self, index: int) -> Replay | None:
         """If the recipe wants one. It copies a sample of the layer's input, so it comes before `observe`."""
-        if not (self._stages.gptq and self._stages.gptq.refit_writers):
+        if Need.REPLAY not in self._stages.needs:
             return None
         tokens = REPLAYED_TOKENS * self._model.architecture.hidden_size // self._ranks.count
         return Replay(self._model, index, spread_rows(self.hidden, tokens), self._ranks)
@@ -102,7 +103,7 @@ class CalibrationStream:
             yield self._model.head_inputs(self.hidden[rows]).flatten(0, 1)
 
     def fisher(self, index: int) -> dict[str, Tensor]:
-        return load_file(fisher_file(self._folder, index)) if self._stages.gradients else {}
+        return load_file(fisher_file(self._folder, index)) if Need.FISHER in self._stages.needs else {}
 
     def forget(self, index: int) -> None:
         """Drop what any rank kept for a layer that will not be done again."""

@@ -22,7 +22,7 @@ from moequant.pipeline.job import Job, open_source, prepare_job
 from moequant.pipeline.resources import can_overlap, place_activations, require_room, resume_points, saved_inputs
 from moequant.pipeline.writer import Writer
 from moequant.planning.plan import make_budget, make_plan
-from moequant.recipe import load_recipe
+from moequant.recipe import Need, load_recipe
 from moequant.schemes.packing import PackedWeight
 from moequant.solver.head import solve_head
 from moequant.solver.layer import LayerState, quantized_sites, solve_layer
@@ -116,7 +116,7 @@ def _quantize_layers(
 
     with Background(overlap) as reading, Background(overlap or job.device.type != "cpu") as writing:
         if plan.recipe.needs_data and (remaining or plan.head):
-            kind = RefittingStream if stages.refit or stages.prune else CalibrationStream
+            kind = RefittingStream if Need.SOURCE_STREAM in stages.needs else CalibrationStream
             streamed, placement = StreamedModel(model, job.device), place_activations(job)
             stream = kind(streamed, job.ids, stages, folder, ranks, writing, placement, saved_inputs(job))
             stream.start(remaining.start, plan.quantizes_dense, overlap, progress)

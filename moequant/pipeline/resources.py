@@ -10,6 +10,7 @@ from moequant.calibration.placement import Placement
 from moequant.errors import MoequantError
 from moequant.pipeline.job import Job
 from moequant.planning.footprint import output_size
+from moequant.recipe import Need
 from moequant.solver.sensitivity import PROBED_TOKENS
 from moequant.system.devices import HOST, batch_tokens, compute_dtype, free_memory, solver_elements
 from moequant.system.sizes import format_size
@@ -60,7 +61,7 @@ def _activation_sizes(job: Job) -> tuple[int, int]:
     architecture, stages = job.model.architecture, job.plan.recipe.stages
     whole = sum(windows.ids.numel() for windows in job.data) * _token_size(job)
     share = whole // job.ranks.count
-    if not (stages.refit or stages.prune):  # the experts add to the stream itself, or else to a copy
+    if Need.SOURCE_STREAM not in stages.needs:  # the experts add to the stream itself, or else to a copy
         return whole + share, 0 if architecture.family.adds_to_residual else share
     shapes = architecture.dense_shapes(architecture.moe_layers[-1]).values()
     attended = share * max(columns for _, columns in shapes) // architecture.hidden_size
@@ -91,11 +92,10 @@ def disk_needed(job: Job) -> int:
     """The output, and the activations that are saved for resuming, spilled, or kept for the backward pass."""
     architecture, stages = job.model.architecture, job.plan.recipe.stages
     tokens, token_size = sum(windows.ids.numel() for windows in job.data), _token_size(job)
-    per_channel = max(
-        stages.gradients.tokens_per_channel if stages.gradients else 0, PROBED_TOKENS * bool(job.plan.budget)
-    )
-    backward = min(tokens, per_channel * architecture.hidden_size) * len(architecture.layers) * token_size
-    streams = 2 if stages.refit or stages.prune else 1
+    probed = PROBED_TOKENS * architecture.hidden_size if job.plan.budget else 0
+    backward_tokens = min(tokens, max(stages.fisher_tokens(architecture.hidden_size), probed))
+    backward = backward_tokens * len(architecture.layers) * token_size
+    streams = 2 if Need.SOURCE_STREAM in stages.needs else 1
     saved = min(2, len(saved_inputs(job))) * streams * tokens * token_size  # one is dropped once the next is written
     placement, (routed, others) = place_activations(job), _activation_sizes(job)
     spilled = job.ranks.count * (routed * (placement.routed == HOST) + others * (placement.streams == HOST))

@@ -19,7 +19,7 @@ from moequant.models.architecture import Architecture
 from moequant.models.families import OUTPUT_PROJECTIONS
 from moequant.models.wiring import Site
 from moequant.planning.plan import Plan
-from moequant.recipe import Awq
+from moequant.recipe import Awq, Need
 from moequant.schemes.packing import PackedWeight
 from moequant.schemes.scheme import Scheme
 from moequant.solver.experts import ExpertSolver
@@ -57,7 +57,7 @@ class LayerState:
         self.packed: dict[str, PackedWeight] = {}
         self.report: dict[str, Any] = {"index": self.index}
         # Pruning gathers statistics whatever the recipe.
-        seen = self.statistics if recipe.stages.gptq or recipe.stages.awq else None
+        seen = self.statistics if Need.HESSIANS in recipe.stages.needs else None
         self.inputs = {
             site: Inputs.of(seen.hessians[site], seen.tokens, architecture.hidden_size, recipe) if seen else Inputs()
             for site in quantized_sites(architecture, self.index, self.plan)
@@ -123,9 +123,10 @@ def fold_scales(state: LayerState, awq: Awq) -> None:
 
 
 def quantize_dense(state: LayerState) -> None:
-    """With a replay, the output projections come last, refitted to what the rounded matrices before them give."""
+    """The output projections may come last, refitted to what the rounded matrices before them give."""
+    refits = (gptq := state.plan.recipe.stages.gptq) and gptq.refit_writers
     replay, dense = state.replay, {module: each for site, each in state.inputs.items() for module in site.linears}
-    last = {module: dense.pop(module) for module in list(dense) if replay and module.endswith(OUTPUT_PROJECTIONS)}
+    last = {module: dense.pop(module) for module in list(dense) if refits and module.endswith(OUTPUT_PROJECTIONS)}
     exact = state.as_written() if last else {}
     _round_dense(state, dense)
     drifts = replay.drifts(exact, exact | state.packed, list(last)) if replay and dense and last else {}

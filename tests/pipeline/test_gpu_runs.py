@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moequant import MoequantError
-from moequant.algorithms import fisher
+from moequant.algorithms import ldl
 from moequant.calibration.placement import Placement
 from moequant.pipeline import loop as pipeline
 from moequant.pipeline import resources
@@ -96,10 +96,10 @@ def test_large_hessians_factor_one_by_one_as_they_would_together(monkeypatch):
     rows = torch.randn(3, 24, 16, generator=torch.Generator().manual_seed(0))
     rows[1, 4:] = 0  # singular, so it is tried again with more damping
     hessians, order = rows.mT @ rows, torch.arange(16).expand(3, 16)
-    expected = fisher.factor(hessians, order)
-    monkeypatch.setattr(fisher, "_LARGEST_BATCHED", 8)
+    expected = ldl.factor(hessians, order)
+    monkeypatch.setattr(ldl, "_LARGEST_BATCHED", 8)
     with pretended_gpu():
-        actual = fisher.factor(hessians.to(GPU), order.to(GPU))
+        actual = ldl.factor(hessians.to(GPU), order.to(GPU))
     assert (actual.extra_damping > 0).tolist() == [False, True, False]
     torch.testing.assert_close(vars(actual), vars(expected))
 

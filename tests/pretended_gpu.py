@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 
-from moequant.algorithms import gptq, grid
+from moequant.algorithms import gptq, scale_search
 from moequant.calibration import backprop
 from moequant.kernels import dispatch
 from moequant.pipeline import loop as pipeline
@@ -134,7 +134,7 @@ def pretended_gpu(free=80 << 30):
         patch.object(first_use, "_on_gpu", lambda _: False),
         patch.object(dispatch, "_on_gpu", lambda _: False),
         patch.multiple(gptq, _LEAF=128, _round_leaf=_as_one_kernel(gptq._round_leaf)),
-        patch.object(grid, "_levels", grid.cache(grid._levels.__wrapped__)),
+        patch.object(scale_search, "_uploaded", scale_search.cache(scale_search._uploaded.__wrapped__)),
         patch.object(pipeline, "Background", lambda _: Background(False)),
         patch.object(backprop, "Background", lambda _: Background(False)),
         PretendedGpu() as gpu,

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -48,7 +49,10 @@ class _Timer:
             return time.perf_counter() - began
         with torch.cuda.device(self._device):
             marks = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-            torch.cuda._sleep(_HOLD_CYCLES)  # the host queues every launch meanwhile, so only device time counts
+            try:
+                torch.cuda._sleep(_HOLD_CYCLES)  # the host queues every launch meanwhile, so only device time counts
+            except AttributeError:  # it is private
+                warnings.warn("This torch cannot pause a GPU, so the times include kernel launches.", stacklevel=1)
             marks[0].record()
             call()
             marks[1].record()
@@ -136,5 +140,5 @@ def _randomize(stack: Tensor, group_size: int, generator: torch.Generator) -> Pa
 
 def _ceilings(timer: _Timer, square: Tensor) -> tuple[float, float]:
     """Measured, in a second: the bytes that the device reads, and the operations of its dense matmul."""
-    read, product = timer.seconds(timer.ballast.clone().sum, lambda: square @ square)
-    return _BALLAST_BYTES / read, 2 * len(square) ** 3 / product
+    read, matmul = timer.seconds(timer.ballast.clone().sum, lambda: square @ square)
+    return _BALLAST_BYTES / read, 2 * len(square) ** 3 / matmul

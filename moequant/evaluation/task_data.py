@@ -1,7 +1,8 @@
 """A task's rows from local JSON Lines files, in place of the Hub's."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,12 @@ _WHOLE_SET = (None, "main", "default", "all")  # the names that the Hub gives a 
 _OWN_FILES = ("json", "csv", "parquet", "text", "arrow")  # loaders of a task that names its files itself
 
 
-def local_loader(root: Path) -> Callable[..., Any]:
-    """Stands in for `datasets.load_dataset`: ORG/SET's part PART is read from root/SET[/PART]/SPLIT.jsonl."""
+@contextlib.contextmanager
+def local_rows(root: Path) -> Iterator[None]:
+    """Meanwhile `datasets.load_dataset` reads ORG/SET's part PART from root/SET[/PART]/SPLIT.jsonl.
+
+    lm-eval's own `custom_dataset` would not do: it is not told which data set a member of a group wants.
+    """
     load_dataset, read_rows = datasets.load_dataset, functools.cache(_read_rows)
 
     def load(path: str, name: str | None = None, **options: Any) -> Any:
@@ -34,7 +39,11 @@ def local_loader(root: Path) -> Callable[..., Any]:
             splits.add(file.stem, rows, name)
         return splits[options["split"]] if options.get("split") else splits
 
-    return load
+    datasets.load_dataset = load
+    try:
+        yield
+    finally:
+        datasets.load_dataset = load_dataset
 
 
 class _Splits(dict[str, Any]):

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import lm_eval
 import numpy as np
@@ -16,12 +15,11 @@ import yaml
 from lm_eval.api.model import LM
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.tasks import TaskManager
-from lm_eval.utils import env as jinja
 
 from moequant.errors import MoequantError, nearest
 from moequant.evaluation.answers import request_keys
 from moequant.evaluation.suites import TaskChoice
-from moequant.evaluation.task_data import local_loader
+from moequant.evaluation.task_data import local_rows
 
 # lm-eval's whole index parses 14,000 files. These folders of it refer to nothing outside themselves.
 _COMMON_FOLDERS = ("mmlu/default", "gsm8k")
@@ -51,12 +49,9 @@ def prepare_task(choice: TaskChoice, task_data: Path | None) -> PreparedTask:
     """Does what `lm_eval.simple_evaluate` does before it asks the model, with the same seeds."""
     random.seed(DEFAULT_RANDOM_SEED)
     np.random.seed(DEFAULT_OTHER_SEED)
-    # lm-eval has no setting that redirects the data of a whole group.
-    rows = patch("datasets.load_dataset", local_loader(task_data)) if task_data else contextlib.nullcontext()
-    # It compiles a template anew for each use, which is most of the time it takes to write few-shot prompts.
-    templates = patch.object(jinja, "from_string", functools.cache(jinja.from_string))
+    rows = local_rows(task_data) if task_data else contextlib.nullcontext()
     no_bars = contextlib.redirect_stderr(io.StringIO())  # it draws one for each subtask
-    with _explained(choice, task_data), rows, templates, no_bars:
+    with _explained(choice, task_data), rows, no_bars:
         loaded = _load(choice.task)
         for name, task in loaded["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):

@@ -7,14 +7,14 @@ does use the bf16 instructions.
 import torch
 from torch import Tensor
 
-from moequant.system.devices import compute_dtype
+from moequant.system.devices import compute_dtype, cpu_has
 
 _BLOCK = 128  # queries at once
 _LENGTHS = range(96, 4097)  # shorter prompts are all overhead, and the scores of longer ones leave the cache
 
 
 def suits(query: Tensor) -> bool:
-    if query.shape[2] not in _LENGTHS or query.requires_grad or torch.cpu._is_amx_tile_supported():
+    if query.shape[2] not in _LENGTHS or query.requires_grad or cpu_has("amx_tile"):
         return False
     return compute_dtype(query.dtype, query.device) == torch.bfloat16
 

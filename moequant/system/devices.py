@@ -34,9 +34,13 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
     return device
 
 
+def cpu_has(instructions: str) -> bool:
+    return bool(torch.cpu.get_capabilities().get(instructions))
+
+
 def compute_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """The model's own dtype, unless this CPU would have to emulate it, which is far slower than fp32."""
-    native = device.type != "cpu" or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    native = device.type != "cpu" or (dtype == torch.bfloat16 and cpu_has("avx512_bf16"))
     return dtype if native else torch.float32
 
 

@@ -104,7 +104,7 @@ def test_groups_that_the_matmul_lacks_fall_back_aloud():
     ("dtype", "by_convolution"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)]
 )
 def test_expansion_is_exact(monkeypatch, bits, dtype, by_convolution):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     if not by_convolution:
         monkeypatch.setattr(cpu_layout, "_convolution_works", lambda: False)
     weight = random_weight(64, 256, bits=bits, dtype=dtype)
@@ -130,9 +130,9 @@ def test_older_instruction_sets(capability, width):
     program = f"""
 import torch
 from tests.kernels import test_cpu as tests
-torch.cpu._is_avx512_bf16_supported = lambda: False
+torch.cpu.get_capabilities = dict
 torch.manual_seed(0)
-assert tests.cpu_layout.product_width() == {width}
+assert tests.cpu_layout.matmul_width() == {width}
 for options in tests.FORMATS:
     tests.test_linear_with_rows_that_fill_no_strip(options)
     tests.test_experts_with_few_tokens_many_and_both(options)

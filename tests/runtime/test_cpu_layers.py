@@ -39,7 +39,7 @@ def test_mixtrals_rule_takes_the_short_route(quantized, family, is_plain):
 
 @pytest.mark.parametrize("has_instructions", [False, True])
 def test_plain_matrices_are_widened_only_without_bf16_instructions(quantized, monkeypatch, has_instructions):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_instructions)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_instructions})
     model = moequant.load(quantized(), "cpu")
     for module in (model.lm_head, model.model.layers[0].self_attn.q_proj):
         assert isinstance(module, WidenedLinear) != has_instructions

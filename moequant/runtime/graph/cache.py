@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from transformers import Cache, DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
@@ -40,7 +39,8 @@ class Store:
         return {index: each for index, each in enumerate(self.layers(rows)) if isinstance(each, LinearAttentionLayer)}
 
     def recurrent_states(self, rows: int) -> list[Tensor]:
-        held = tree_leaves([vars(layer) for layer in self.recurrent_layers(rows).values()])
+        attributes = [value for layer in self.recurrent_layers(rows).values() for value in vars(layer).values()]
+        held = [each for value in attributes for each in (value.values() if isinstance(value, dict) else [value])]
         return [each for each in held if isinstance(each, Tensor)]
 
     def grow(self, slots: int) -> None:
@@ -52,7 +52,8 @@ class Store:
 
     def clear(self, first: int, end: int) -> None:
         """Attention multiplies masked values by zero, which would not hide a NaN that was left there."""
-        torch._foreach_zero_([tensor[first:end] for tensor in self.tensors.values()])
+        for tensor in self.tensors.values():
+            tensor[first:end].zero_()
 
     def view(self, layer: int, part: int, rows: int, positions: int) -> Tensor:
         """[positions, rows, heads, size]"""

@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 _READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -79,21 +77,27 @@ def _no_collection() -> Iterator[None]:
 
 def involves_host(run: Callable[[], Tensor]) -> bool:
     """Whether `run` reads a tensor's values in Python or copies between devices. A graph can repeat neither."""
+    try:
+        from torch.utils._python_dispatch import TorchDispatchMode
+    except ImportError:  # torch documents the class, but keeps its module private
+        return True
+    seen = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = operator(*args, **kwargs or {})
+            seen.append(_needs_host(operator, args, result))
+            return result
+
     run()  # a kernel's first use is checked, on the host
-    with _Watch() as watch:
+    with Watch():
         run()
-    return watch.saw_host
+    return any(seen)
 
 
-class _Watch(TorchDispatchMode):
-    saw_host = False
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **kwargs or {})
-        if operator in (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default):  # only a mask is counted
-            self.saw_host |= any(index is not None and index.dtype == torch.bool for index in args[1])
-        elif operator in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default):
-            self.saw_host |= len({each.device for each in tree_leaves((args, result)) if isinstance(each, Tensor)}) > 1
-        else:
-            self.saw_host |= not _READING_TAGS.isdisjoint(operator.tags)
-        return result
+def _needs_host(operator: Any, args: Any, result: Any) -> bool:
+    if (name := str(operator)) in ("aten.index.Tensor", "aten.index_put_.default"):  # only a mask is counted
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    if name in ("aten._to_copy.default", "aten.copy_.default"):
+        return len({each.device for each in (*args, result) if isinstance(each, Tensor)}) > 1
+    return not _READING_TAGS.isdisjoint(operator.tags)

@@ -8,7 +8,7 @@ venv=${1:-$root/.venv-oracles}
 if ! is_current "$venv" "$0"; then
   python=$(find_python 3.14) || { echo "The oracles need Python 3.14: their torch has no build for 3.15." >&2; exit 1; }
   make_venv "$venv" "$python"
-  # Without triton, which both ask for, their layers compute in plain torch and so run on a processor.
+  # Without triton, which both ask for, their layers compute in plain torch and so run on a CPU.
   echo triton > "$venv/excludes.txt"
   # Neither imports under transformers 5, and this transformers needs torch.jit.script, which torch 2.16 lacks.
   install_into "$venv" --excludes "$venv/excludes.txt" \

@@ -123,7 +123,7 @@ def _require_consistent(manifest: dict[str, Any]) -> None:
     if len(counts) != bool(manifest["schemes"]["experts"]) or 0 in counts:
         raise MoequantError("its layers do not each report on every expert")
     if any(expert >= len(report.get("tokens", ())) for report in reports for expert in report.get("starved", ())):
-        raise MoequantError("it lists a starved expert that there is not")
+        raise MoequantError("`starved` lists an expert that does not exist")
     if any(each["tokens"] < each["rows"] for each in manifest["data"]):
         raise MoequantError("its data has fewer tokens than rows")
     for name in manifest.get("sha256", ()):

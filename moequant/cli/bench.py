@@ -5,7 +5,7 @@ from typer import Argument, Option
 from moequant.cli.options import Device, ExpertCacheSize, HtmlFile, JsonFile, Model, TrustRemoteCode
 from moequant.cli.terminal import TerminalProgress, out, print_table, require_writable, write_json
 from moequant.errors import MoequantError
-from moequant.report.latency import CACHE_COLUMNS, bench_page, cache_rows, comparisons, speedup_span
+from moequant.report.latency import ABBREVIATIONS, CACHE_COLUMNS, bench_page, cache_rows, comparisons, speedup_span
 from moequant.system.options import flag
 from moequant.system.sizes import format_size
 
@@ -30,7 +30,7 @@ def bench(
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Measure latency, throughput and memory beside the source model."""
+    """Measure TTFT, inter-token latency, throughput and memory beside the source model."""
     require_writable(json_file, html_file)
     model_options = _given(
         batch_sizes=_counts("--batch-sizes", batch_sizes),
@@ -85,15 +85,16 @@ def _print_models(result: dict[str, Any]) -> None:
     )
     out.print()
     print_table(
-        ["Model", "Batch", "Prompt", "First token ms", "", "Token ms P50", "", "P95", "P99", "Tokens/s"],
+        ["Model", "Batch", "Prompt", "TTFT ms", "Speedup", "ITL ms P50", "Speedup", "P95", "P99", "Tokens/s"],
         (_case_row(m["name"], m["cases"][index]) for index in range(len(models[0]["cases"])) for m in models),
     )
+    out.print(ABBREVIATIONS)
     if rows := list(cache_rows(models)):
         out.print()
         print_table(CACHE_COLUMNS, rows)
     for model, baseline, suffix in comparisons(models):
         out.print(f"\n{model['name']} beside {baseline}:")
-        for phase, title in (("first_token", "First token"), ("token", "Each token ")):
+        for phase, title in (("first_token", "TTFT"), ("token", "ITL ")):
             losses = [f"batch {size} with prompt {length}" for size, length in model[f"not_faster{suffix}"][phase]]
             out.print(f"  {title}  {speedup_span(model, phase, suffix)} times as fast; {_verdict(losses)}")
 
@@ -117,7 +118,7 @@ def _case_row(name: str, case: dict[str, Any]) -> list[str]:
 def _print_layer(result: dict[str, Any]) -> None:
     shape = "{experts} experts of {hidden} x {inner}, {top_k} a token".format(**result["layer"])
     out.print(f"{shape}, groups of {result['group_size']}; {result['kernel']} beside {result['baseline']}")
-    ceilings = f"reads {format_size(result['bytes_per_second'])}/s, multiplies at {result['flops'] / 1e12:.3g} TFLOPS"
+    ceilings = f"reads {format_size(result['bytes_per_second'])}/s, matmul at {result['flops'] / 1e12:.3g} TFLOPS"
     out.print(f"{result['hardware']}: {ceilings}\n")
     print_table(
         ["Tokens", "bf16 us", "4-bit us", "Speedup", "Roofline us", "Of roofline", "Error"],

@@ -11,7 +11,7 @@ from moequant.cli.terminal import TerminalProgress, out
 from moequant.cli.verify import print_verification
 from moequant.system.launch import current_launch
 from moequant.system.options import DEFAULT_RECIPE
-from moequant.system.sizes import format_size, parse_size
+from moequant.system.sizes import counted, format_size, parse_size
 
 if TYPE_CHECKING:
     from moequant.pipeline.loop import Result
@@ -26,8 +26,8 @@ def quantize(
     ] = None,
     recipe: Annotated[str, Option(metavar="NAME|FILE", help="See `moequant recipes`.")] = DEFAULT_RECIPE,
     data: Data = None,
-    samples: Annotated[int | None, Option(metavar="N", help="Calibration windows. Default: by model shape.")] = None,
-    seq_len: Annotated[int | None, Option(metavar="L", help="Tokens in a window. Default: 512.")] = None,
+    samples: Annotated[int | None, Option(metavar="N", help="Calibration samples. Default: by model shape.")] = None,
+    seq_len: Annotated[int | None, Option(metavar="L", help="Tokens in each sample. Default: 512.")] = None,
     group_size: Annotated[
         int | None, Option(metavar="G", help="32, 64 or 128. Default: the largest that fits.")
     ] = None,
@@ -38,7 +38,7 @@ def quantize(
         int | None, Option(metavar="4|8|16", help="For the routed experts. 16 is for pruning alone. Default: 4.")
     ] = None,
     target_size: Annotated[
-        str | None, Option(metavar="SIZE", help="Choose the best bits and groups for a folder of at most, say, 20GB.")
+        str | None, Option(metavar="SIZE", help="Choose bits and group sizes for a folder of at most, say, 20GB.")
     ] = None,
     mixed_experts: Annotated[
         bool, Option("--mixed-experts", help="Let --target-size vary the experts by layer. Not for stock transformers.")
@@ -46,7 +46,7 @@ def quantize(
     prune: Annotated[
         float | None, Option(metavar="FRACTION", help="Drop this share of each layer's experts, such as 0.25.")
     ] = None,
-    tp: Annotated[int, Option(metavar="N", help="Choose groups that vLLM can split over N GPUs.")] = 1,
+    tp: Annotated[int, Option(metavar="N", help="Choose group sizes that vLLM can split over N GPUs.")] = 1,
     format: Annotated[
         str, Option(metavar="NAME", help="compressed-tensors, awq or gptq. Stock transformers loads only the first.")
     ] = "compressed-tensors",
@@ -103,9 +103,10 @@ def _print_summary(model: str, data: list[str], result: "Result") -> None:
             f"layer {layer} expert {expert} ({n} tokens)" for layer, expert, n in starved[:_STARVED_SHOWN]
         )
         more = " and others" if len(starved) > _STARVED_SHOWN else ""
-        out.print(f"  Starved  {len(starved)} experts: {worst}{more}. More --data or --samples may reach them.")
+        out.print(f"  Coverage {counted(len(starved), 'expert')} got too few calibration tokens: {worst}{more}.")
+        out.print("           More --samples or broader --data may help.")
     elif is_calibrated(manifest):
-        out.print("  Starved  no experts")
+        out.print("  Coverage every expert got enough calibration tokens")
     if manifest["pruned_experts"]:
         out.print(f"  Pruned   {manifest['pruned_experts']} experts of each layer. KL on text unseen in calibration:")
         for each in manifest["damage"]:

@@ -30,5 +30,5 @@ def print_verification(result: "Verification") -> None:
     if result.expert_matrices:
         out.print(f"  Experts  {result.expert_matrices:,} of {result.expert_matrices:,} matrices packed")
     out.print("  Copies   what is not quantized is the source's, and moequant.load runs the model")
-    probe = result.probe
-    out.print(f"  Probe    KL {probe.kl:.3g}, same top token {probe.top1_agreement:.1%}, on {probe.tokens} tokens")
+    logits = f"KL {result.probe.kl:.3g} from the source, same top token {result.probe.top1_agreement:.1%}"
+    out.print(f"  Logits   {logits}, on {result.probe.tokens} tokens of test text")

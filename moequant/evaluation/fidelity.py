@@ -17,7 +17,7 @@ _POSITIONS_AT_ONCE = 128  # bounds the fp32 logits
 
 @dataclass(frozen=True)
 class Fidelity:
-    """Means over tokens. A window's first position is left out: it is an attention sink, whose output nobody uses."""
+    """Means over tokens. A sample's first position is left out: it is an attention sink, whose output nobody uses."""
 
     tokens: int
     kl: float  # KL(source ‖ candidate), nats
@@ -30,7 +30,7 @@ class Fidelity:
 
 @dataclass
 class Trace:
-    """One model's pass over some windows."""
+    """One model's forward pass over some samples."""
 
     model: StreamedModel
     hidden: Tensor  # [rows, length, H], after the last layer

@@ -1,4 +1,4 @@
-"""The windows that fidelity is measured on. They come after any that a candidate was calibrated on."""
+"""The samples that fidelity is measured on. They come after any that a candidate was calibrated on."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from moequant.system.progress import Progress
 def read_unseen(
     reader: WindowReader, source: str, candidates: Sequence[StoredModel], rows: int, length: int, progress: Progress
 ) -> tuple[Windows, list[str]]:
-    """Up to `rows` windows of a data source, and a warning for each candidate that may have seen them even so."""
+    """Up to `rows` samples of a data source, and a warning for each candidate that may have seen them even so."""
     seen: dict[str, int] = {}  # by candidate, how many of the source's first tokens
     flattered = []
     for checkpoint in (candidate.checkpoint for candidate in candidates):
@@ -29,7 +29,7 @@ def read_unseen(
         if may_overlap:
             flattered.append(checkpoint.name)
 
-    skipped = math.ceil(max(seen.values(), default=0) / (length - 1))  # a window may spend a token on its start
+    skipped = math.ceil(max(seen.values(), default=0) / (length - 1))  # a sample may spend a token on its start
     ids = reader.read(source, skipped + rows, length).ids
     if len(ids) <= skipped:
         flattered, skipped = list(dict.fromkeys([*flattered, *seen])), 0
@@ -37,7 +37,7 @@ def read_unseen(
         progress.note(f"{source}: measuring past the {max(seen.values()):,} tokens that calibration used")
     windows = Windows(source, ids[skipped : skipped + rows])
     if len(windows.ids) < rows:
-        progress.note(f"{source} fills only {len(windows.ids)} of {rows} windows of {length} tokens")
+        progress.note(f"{source} fills only {len(windows.ids)} of {rows} samples of {length} tokens")
     return windows, [f"{name} was calibrated on {source}, so its fidelity there is flattering" for name in flattered]
 
 

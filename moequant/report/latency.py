@@ -8,9 +8,10 @@ from moequant.report.page import Block, Page, Remark, Section, Table
 from moequant.system.sizes import counted, format_size
 
 Case = dict[str, Any]
-_PHASES = (("token", "for each token"), ("first_token", "to the first token"))
+_PHASES = (("token", "in inter-token latency"), ("first_token", "in TTFT"))
 _BASELINES = {"": "", "_over_graph": " + CUDA graph"}  # by the suffix of their keys
-CACHE_COLUMNS = ("Expert cache of", "Batch", "Prompt", "Size", "Hits", "Late", "Moved a request", "Token ms P95")
+CACHE_COLUMNS = ("Expert cache of", "Batch", "Prompt", "Size", "Hits", "Late", "Moved per request", "ITL ms P95")
+ABBREVIATIONS = "TTFT is the time to first token, and ITL the inter-token latency."
 
 
 def bench_page(result: dict[str, Any]) -> Page:
@@ -42,10 +43,10 @@ def speed_rows(models: Sequence[dict[str, Any] | None]) -> Iterator[list[str]]:
     cases = next(filter(None, models))["cases"]
     widest = max(range(len(cases)), key=lambda number: cases[number]["batch_size"])
     yield [f"Latency, {_shape(cases[0])}"]
-    yield row("First token", lambda model: f"{model['cases'][0]['first_token_ms']:,.1f} ms")
-    yield row("Each token, median", lambda model: f"{model['cases'][0]['token_ms']['p50']:,.1f} ms")
+    yield row("Time to first token (TTFT)", lambda model: f"{model['cases'][0]['first_token_ms']:,.1f} ms")
+    yield row("Inter-token latency (ITL), median", lambda model: f"{model['cases'][0]['token_ms']['p50']:,.1f} ms")
     yield [f"Throughput, {_shape(cases[widest])}"]
-    yield row("Tokens a second", lambda model: f"{model['cases'][widest]['tokens_per_second']:,.1f}")
+    yield row("Tokens per second", lambda model: f"{model['cases'][widest]['tokens_per_second']:,.1f}")
     yield ["Memory"]
     yield row("Weights", memory("weight_bytes"))
     yield row("Peak", memory("peak_bytes"))
@@ -99,7 +100,7 @@ def latency_figures(result: dict[str, Any]) -> Iterator[Block]:
     order = "taking turns" if result["interleaved"] else "one after another"
     yield (
         f"Measured with {result['backend']} on {result['hardware']}: {result['new_tokens']} new tokens, "
-        f"{counted(result['rounds'], 'round')}, the models {order}."
+        f"{counted(result['rounds'], 'round')}, the models {order}. {ABBREVIATIONS}"
     )
 
     def along(varied: str, fixed: str, value: Callable[[Case], float]) -> list[Series]:
@@ -112,11 +113,11 @@ def latency_figures(result: dict[str, Any]) -> Iterator[Block]:
         return float(case["token_ms"]["p50"])
 
     first = models[0]["cases"][0]
-    by_length = (("First token, ms", lambda case: case["first_token_ms"]), ("Each token, median ms", median))
+    by_length = (("TTFT, ms", lambda case: case["first_token_ms"]), ("Median ITL, ms", median))
     for title, value in by_length:
         series = along("prompt_length", "batch_size", value)
         yield Curves(f"{title}, at batch {first['batch_size']}", "Prompt tokens", series, log_x=True)
-    by_batch = (("Tokens a second", lambda case: case["tokens_per_second"]), ("Each token, median ms", median))
+    by_batch = (("Tokens per second", lambda case: case["tokens_per_second"]), ("Median ITL, ms", median))
     for title, value in by_batch:
         series = along("batch_size", "prompt_length", value)
         if len(series[0][1]) > 1:
@@ -126,7 +127,7 @@ def latency_figures(result: dict[str, Any]) -> Iterator[Block]:
 def _verdict(baseline: dict[str, Any], others: Sequence[dict[str, Any]]) -> str:
     if not others:
         case = baseline["cases"][0]
-        return f"Each token takes {case['token_ms']['p50']:,.1f} ms at {_shape(case)}."
+        return f"Inter-token latency is {case['token_ms']['p50']:,.1f} ms at {_shape(case)}."
     timings = len(_PHASES) * sum(len(model["cases"]) for model in others)
     losses = sum(len(cases) for model in others for cases in model["not_faster"].values())
     subject = "The candidate is" if len(others) == 1 else "The candidates are"
@@ -140,7 +141,7 @@ def _cases(models: Sequence[dict[str, Any]]) -> Table:
         for model, case in zip(models, cases, strict=True):
             figures = case["first_token_ms"], *case["token_ms"].values(), case["tokens_per_second"]
             rows.append([f"  {model['name']}", *(f"{figure:,.1f}" for figure in figures)])
-    return Table(["", "First token, ms", "Each token, ms: P50", "P95", "P99", "Tokens a second"], rows)
+    return Table(["", "TTFT, ms", "ITL, ms: P50", "P95", "P99", "Tokens per second"], rows)
 
 
 def _shape(case: Case) -> str:

@@ -1,4 +1,4 @@
-"""A fast kernel runs only once it has agreed, on the device in question, with the torch code that it stands in for."""
+"""A fast kernel runs only once it has agreed, on the device in question, with the torch code that it replaces."""
 
 import warnings
 from collections.abc import Callable, Hashable

@@ -46,7 +46,7 @@ def assert_every_reader_says(message, run_cli, folder, model):
         (("layers", 0, "index"), 1, "not numbered in order"),
         ((*EXPERTS, "error", "down", 0), float("nan"), "must be a finite number"),
         ((*EXPERTS, "tokens"), [1], "do not each report on every expert"),
-        ((*EXPERTS, "starved"), [99], "a starved expert that there is not"),
+        ((*EXPERTS, "starved"), [99], "`starved` lists an expert that does not exist"),
     ],
 )
 def test_a_wrong_value_is_named(run_cli, folder, source, path, value, message):

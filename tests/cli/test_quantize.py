@@ -31,7 +31,7 @@ def test_quantize_then_verify(run_cli, source, tmp_path, monkeypatch):
     model = shutil.copytree(source("qwen3_moe"), tmp_path / "my [bold]model")
     run = run_cli("quantize", model, *SMALL)
     assert run.returncode == 0, run.stderr
-    for expected in ("48 of 48 matrices packed", "times smaller", "Starved", "vllm serve 'my [bold]model-w4'"):
+    for expected in ("48 of 48 matrices packed", "times smaller", "Coverage", "vllm serve 'my [bold]model-w4'"):
         assert expected in run.stdout
     assert "is sound" in run_cli("verify", "my [bold]model-w4", "--source", model).stdout
 

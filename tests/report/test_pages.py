@@ -79,8 +79,8 @@ def test_the_eval_page_joins_fidelity_experts_and_speed(eval_page):
     page = eval_page.read_text()
     assert "<img" not in page and MARKUP in html.unescape(page)
     assert re.search("<h1>(.*)</h1>", page)[1].startswith("Failed")
-    assert "Each token, median</th><td>20.0 ms</td><td>10.0 ms</td>" in page
-    for part in ("KL, mean", "Tokens a second", "Peak", "error by depth", "calibration tokens of each", "First token"):
+    assert "(ITL), median</th><td>20.0 ms</td><td>10.0 ms</td>" in page
+    for part in ("KL, mean", "Tokens per second", "Peak", "error by depth", "calibration tokens of each", "TTFT"):
         assert part in page
 
 
@@ -113,8 +113,8 @@ def test_the_verdict_claims_only_what_the_intervals_show(result, verdict):
 def test_the_bench_page_names_the_cases_that_are_lost():
     page = bench_page(bench_result("a", "b"))
     assert page.verdict == "The candidate is faster than the baseline in 3 of 6 timings."
-    assert page.remarks[0].text == "b is 2.00 times as fast for each token and 0.50 times as fast to the first token."
-    assert "first token at batch 1 with prompt 32, batch 1 with prompt 128, batch 4" in page.remarks[0].advice
+    assert page.remarks[0].text == "b is 2.00 times as fast in inter-token latency and 0.50 times as fast in TTFT."
+    assert "in TTFT at batch 1 with prompt 32, batch 1 with prompt 128, batch 4" in page.remarks[0].advice
 
 
 def test_bench_writes_a_page_for_one_layer(run_cli, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Summing outer matmuls, which is most of calibration's arithmetic."""
+"""Summing outer products, which is most of calibration's arithmetic."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""An orthogonal change of basis that spreads every channel over the others."""
+"""Hadamard rotation (QuaRot): an orthogonal change of basis that spreads every channel over the others."""
 
 import random
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _LARGEST_FACTOR = 128
 
 
 class Rotation:
-    """Random signs, then a Kronecker matmul of Hadamard matrices and, for an odd factor of the size, a cosine one.
+    """Random signs, then a Kronecker product of Hadamard matrices and, for an odd factor of the size, a cosine one.
 
     With an `order`, the channels are put in it and then mixed only within runs of 128, which is a group or a few.
     The seed and the order go into the manifest, so the result must not depend on torch's version or device.
@@ -34,11 +34,11 @@ class Rotation:
     def __call__(self, rows: Tensor) -> Tensor:
         """rows [..., size] in fp32, times the rotation."""
         order, signs, factors = self._constants(rows.device)
-        result, non_layer = (rows if order is None else rows.index_select(-1, order)) * signs, 1
+        result, stride = (rows if order is None else rows.index_select(-1, order)) * signs, 1
         for factor in factors:  # each mixes one digit of the channel's index, the lowest first
-            digits = result.reshape(-1, len(factor), non_layer)
-            result = digits[..., 0] @ factor if non_layer == 1 else factor.T @ digits
-            non_layer *= len(factor)
+            digits = result.reshape(-1, len(factor), stride)
+            result = digits[..., 0] @ factor if stride == 1 else factor.T @ digits
+            stride *= len(factor)
         return result.reshape(rows.shape)
 
     def _constants(self, device: torch.device) -> tuple[Tensor | None, Tensor, list[Tensor]]:

@@ -1,7 +1,7 @@
 """Two-sided rounding: rows make up for the errors of earlier rows, as columns do in GPTQ.
 
 If the model's loss has the Fisher G in a matrix's outputs and Hessian H in its inputs, an error Δ costs tr(G Δ H Δᵀ)
-(Tseng et al. 2025). Rows are rounded in a few steps, each aimed at its weight plus a blend of the errors so far.
+(YAQA, Tseng et al. 2025). Rows are rounded in a few steps, each aimed at its weight plus a blend of the errors so far.
 """
 
 from collections.abc import Callable

@@ -16,7 +16,7 @@ from moequant.system.ranks import Ranks
 def solve_head(
     model: ModelSource, stream: CalibrationStream | None, plan: Plan, device: torch.device, ranks: Ranks
 ) -> PackedWeight:
-    """The stream, if the recipe has one, has passed the last layer."""
+    """The calibration stream, if the recipe has one, has passed the last layer."""
     assert plan.head
     inputs, hidden_size = Inputs(), model.architecture.hidden_size
     if stream:

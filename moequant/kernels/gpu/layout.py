@@ -182,7 +182,7 @@ def load_blocks(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def swiglu(products: tl.tensor) -> tl.tensor:
-    """[rows / 2, tokens] from the matmuls [rows, tokens] of a gated weight."""
+    """[rows / 2, tokens] from the products [rows, tokens] of a gated weight."""
     ROWS: tl.constexpr = products.shape[0]
     TOKENS: tl.constexpr = products.shape[1]
     gate, up = products.reshape(ROWS // STRIP, 2, 8, TOKENS).permute(0, 2, 3, 1).split()

@@ -22,7 +22,7 @@ def add_norm(hidden: Tensor, update: Tensor | None, multiplier: float, norm: Nor
 
 
 def exact_options(device: torch.device) -> dict[str, bool]:
-    """Launch arguments for a kernel that rounds as torch's operators do, and so fuses no matmul into a sum."""
+    """Launch arguments for a kernel that rounds as torch's operators do, and so fuses no multiplication into a sum."""
     return overlap_options(tiles.describe(device)) | {"enable_fp_fusion": False}
 
 

@@ -9,20 +9,11 @@ from moequant.algorithms.allocation import allocate
 from moequant.errors import MoequantError
 from moequant.formats.compressed_tensors import is_misread_in_silence
 from moequant.formats.targets import HEAD, Part
-from moequant.models.architecture import Architecture
 from moequant.models.pruned import Pruned, prunable_counts
 from moequant.models.source import ModelSource
 from moequant.models.written import takes_packed_head
 from moequant.planning.footprint import folder_limit, language_model_size, size_limits
-from moequant.planning.plan import (
-    Losses,
-    Plan,
-    dense_width,
-    expert_parts,
-    expert_widths,
-    fitting_groups,
-    pruning,
-)
+from moequant.planning.plan import Losses, Plan, dense_parts, expert_parts, fitting_groups, pruning
 from moequant.recipe import GROUP_SIZES
 from moequant.schemes.integer import IntegerScheme
 from moequant.schemes.scheme import Scheme
@@ -45,26 +36,21 @@ def choices(model: ModelSource, plan: Plan, from_config: bool = False) -> Iterat
     assert plan.budget
     architecture, limits, fixed = model.architecture, size_limits(model, plan, from_config), plan.budget.dense_bits
 
-    def choice(parts: Sequence[Part], widths: set[float], bits: Sequence[int]) -> Choice:
-        groups = [size for size in fitting_groups(widths) if plan.recipe.group_size in ("auto", size)]
-        # At 8 bits the error is too small for finer groups to matter.
-        schemes = [
-            IntegerScheme(each, size) for each in bits if each < 16 for size in groups[: None if each == 4 else 1]
-        ]
+    def choice(parts: Sequence[Part], bits: Sequence[int]) -> Choice:
+        groups = [size for size in fitting_groups(parts, plan.tp) if plan.recipe.group_size in ("auto", size)]
+        by_bits = {4: groups, 8: groups[:1], 16: []}  # at 8 bits the error is too small for finer groups to matter
+        schemes = [IntegerScheme(each, size) for each in bits for size in by_bits[each]]
         options = [*schemes, *([None] if 16 in bits or not schemes else [])]
         return Choice(parts, {each: sum(limits.of_part(part, each) for part in parts) for each in options})
 
     experts = expert_parts(architecture)
     for parts in [[part] for part in experts] if plan.budget.mixed_experts else [experts]:
-        yield choice(parts, expert_widths(architecture, plan.tp), sorted({plan.recipe.expert_bits, 8}))
-    for index in range(len(architecture.layers)):
-        shapes = architecture.dense_shapes(index)
-        for site in architecture.specs[index].sites:
-            if parts := [Part(index, module, shapes[module]) for module in site.linears]:
-                yield choice(parts, {dense_width(part, plan.tp) for part in parts}, [fixed] if fixed else [4, 8, 16])
-    if _head_can_be_packed(architecture):
-        head = replace(HEAD, shape=(architecture.config.vocab_size, architecture.hidden_size))
-        yield choice([head], {architecture.hidden_size}, [4, 8, 16])
+        yield choice(parts, sorted({plan.recipe.expert_bits, 8}))
+    for parts in dense_parts(architecture):
+        yield choice(parts, [fixed] if fixed else [4, 8, 16])
+    # A tied head is the embedding, which stays as it is, so a packed copy would only add bytes.
+    if takes_packed_head(architecture) and not model.is_tied:
+        yield choice([replace(HEAD, shape=(architecture.config.vocab_size, architecture.hidden_size))], [4, 8, 16])
 
 
 def smallest_plan(model: ModelSource, plan: Plan) -> Plan:
@@ -181,8 +167,3 @@ def _least(model: ModelSource, plan: Plan, measure: Callable[[ModelSource, Plan]
     if from_config:
         message += f", plus any vision tower{'' if plan.dropped else ' or multi-token-prediction layer'}"
     raise MoequantError(message + f"; to go lower, {'; '.join(ways)}" * bool(ways))
-
-
-def _head_can_be_packed(architecture: Architecture) -> bool:
-    """A tied head is the embedding, which stays as it is, so a packed copy would only add bytes."""
-    return takes_packed_head(architecture) and not architecture.config.tie_word_embeddings

@@ -63,7 +63,7 @@ class Sizes:
         return data * len(modules) // len(shapes) + names
 
     def of_plain_head(self) -> int:
-        return self._of_plain("lm_head.weight", (self.architecture.config.vocab_size, self.architecture.hidden_size))
+        return self.architecture.config.vocab_size * self.architecture.hidden_size * self.plain + _DESCRIPTION
 
     def _of_plain(self, name: str, shape: Sequence[int]) -> int:
         is_vector = math.prod(shape[:-1]) == 1  # which a family's rewrite may add, in the model's dtype
@@ -129,7 +129,7 @@ def passthrough_size(model: ModelSource) -> int:
 
 
 def _copied_size(entry: Entry, model: ModelSource) -> int:
-    """FP8 is decoded on the way."""
+    """FP8 is dequantized on the way."""
     return entry.size * (model.checkpoint.dtype.itemsize if entry.dtype.startswith("F8") else 1)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,7 +65,7 @@ class Plan:
         return any(scheme for part, scheme in self.schemes.items() if part != HEAD and not part.is_experts)
 
     def scheme_records(self) -> dict[str, Any]:
-        """The manifest's `schemes`. Only a budget's name single parts, and the experts only if they differ by layer."""
+        """The manifest's `schemes`. Single parts are named only with a budget, and experts only if they differ."""
         experts, dense = self.experts, {part: scheme for part, scheme in self.schemes.items() if not part.is_experts}
         if not self.budget:
             return {"experts": scheme_record(experts), "dense": scheme_record(next(iter(dense.values()), None))}
@@ -113,19 +113,17 @@ def make_plan(
 
     recipe = _settled(recipe)
     dropped = experts_to_drop(architecture, recipe.stages.prune.fraction) if recipe.stages.prune else 0
-    experts = None
-    if recipe.expert_bits < 16:
-        experts = IntegerScheme(
-            recipe.expert_bits, _group_size(recipe, expert_widths(architecture, tp), "the experts", tp)
-        )
+    schemes = _uniform(expert_parts(architecture), recipe.expert_bits, recipe, "the experts", tp)
     if (heads := architecture.config.num_attention_heads) % tp:
         raise MoequantError(f"--tp {tp} does not divide the model's {heads} attention heads")
-    dense, layout = _dense_scheme(architecture, recipe, tp), FORMATS[format]
-    schemes: dict[Part, Scheme | None] = dict.fromkeys(expert_parts(architecture), experts)
-    schemes |= dict.fromkeys(dense_parts(architecture), dense)
-    _require_loadable(layout, architecture, schemes)
-    if experts and dense and not layout.mixes_schemes:  # the smaller of two group sizes divides the larger
-        schemes = dict.fromkeys(schemes, min(experts, dense, key=lambda scheme: scheme.group_size))
+    if recipe.dense_bits < 16 and not architecture.family.listed:
+        raise MoequantError(f"only the experts of {architecture.family.name} can be quantized; use --dense-bits 16")
+    dense = [part for fused in dense_parts(architecture) for part in fused]
+    schemes |= _uniform(dense, recipe.dense_bits, recipe, "the dense matrices (--dense-bits)", tp)
+    _require_loadable(layout := FORMATS[format], architecture, schemes)
+    if not layout.mixes_schemes:  # the smaller of two group sizes divides the larger
+        finest = min(filter(None, schemes.values()), key=lambda scheme: scheme.group_size)
+        schemes = {part: scheme and finest for part, scheme in schemes.items()}
     return Plan(recipe, schemes, tp, samples, seq_len, layout, dropped, budget)
 
 
@@ -134,9 +132,11 @@ def expert_parts(architecture: Architecture) -> list[Part]:
     return [Part(index, EXPERTS, shape) for index in architecture.moe_layers]
 
 
-def dense_parts(architecture: Architecture) -> list[Part]:
-    layers = range(len(architecture.layers))
-    return [Part(i, module, shape) for i in layers for module, shape in architecture.dense_shapes(i).items()]
+def dense_parts(architecture: Architecture) -> Iterator[list[Part]]:
+    """Together, those that read one input. Engines fuse them."""
+    for index, spec in enumerate(architecture.specs):
+        shapes = architecture.dense_shapes(index)
+        yield from ([Part(index, name, shapes[name]) for name in site.linears] for site in spec.sites if site.linears)
 
 
 def pruning(plan: Plan, architecture: Architecture, dropped: int) -> Plan:
@@ -146,19 +146,9 @@ def pruning(plan: Plan, architecture: Architecture, dropped: int) -> Plan:
     return replace(plan, recipe=_settled(plan.recipe.overridden(dropped / architecture.num_experts)), dropped=dropped)
 
 
-def expert_widths(architecture: Architecture, tp: int) -> set[float]:
-    """What the experts' groups must divide."""
-    return {architecture.hidden_size, architecture.expert_width / tp}
-
-
-def dense_width(part: Part, tp: int) -> float:
-    """What a dense matrix's groups must divide. vLLM splits an output projection along its groups."""
-    return part.shape[1] / (tp if part.module.endswith(OUTPUT_PROJECTIONS) else 1)
-
-
-def fitting_groups(widths: set[float]) -> list[int]:
-    """From the largest."""
-    return [size for size in GROUP_SIZES if all(width % size == 0 for width in widths)]
+def fitting_groups(parts: Sequence[Part], tp: int) -> list[int]:
+    """The group sizes that suit all these parts, from the largest."""
+    return [size for size in GROUP_SIZES if all(width % size == 0 for width in _widths(parts, tp))]
 
 
 def token_budget(architecture: Architecture) -> int:
@@ -178,13 +168,11 @@ def _settled(recipe: Recipe) -> Recipe:
     return recipe.with_stages(**vars(Stages(prune=prune, refit=refit)))
 
 
-def _dense_scheme(architecture: Architecture, recipe: Recipe, tp: int) -> Scheme | None:
-    if recipe.dense_bits == 16:
-        return None
-    if not architecture.family.listed:
-        raise MoequantError(f"only the experts of {architecture.family.name} can be quantized; use --dense-bits 16")
-    widths = {dense_width(part, tp) for part in dense_parts(architecture)}
-    return IntegerScheme(recipe.dense_bits, _group_size(recipe, widths, "the dense matrices (--dense-bits)", tp))
+def _widths(parts: Sequence[Part], tp: int) -> set[float]:
+    """What groups must divide. vLLM splits an output projection along them, and the experts' down too."""
+    is_split = {part: part.is_experts or part.module.endswith(OUTPUT_PROJECTIONS) for part in parts}
+    widths = {part.shape[1] / (tp if is_split[part] else 1) for part in parts}
+    return widths | {part.shape[0] for part in parts if part.is_experts}  # the columns of gate and up
 
 
 def _require_loadable(layout: Format, architecture: Architecture, schemes: Mapping[Part, Scheme | None]) -> None:
@@ -206,14 +194,12 @@ def _require_loadable(layout: Format, architecture: Architecture, schemes: Mappi
         )
 
 
-def _group_size(recipe: Recipe, widths: set[float], what: str, tp: int) -> int:
-    """The recipe's group size, or the largest that divides every width."""
-    fitting = fitting_groups(widths)
-    if fitting and recipe.group_size == "auto":
-        return fitting[0]
-    if recipe.group_size in fitting:
-        return int(recipe.group_size)
-    shapes = f"{what}, whose widths are {', '.join(f'{width:g}' for width in sorted(widths))}"
+def _uniform(parts: Sequence[Part], bits: int, recipe: Recipe, what: str, tp: int) -> dict[Part, Scheme | None]:
+    """One scheme for all: in the recipe's group size, or the largest that fits."""
+    fitting = fitting_groups(parts, tp)
+    if (wanted := [size for size in fitting if recipe.group_size in ("auto", size)]) or bits == 16:
+        return dict.fromkeys(parts, IntegerScheme(bits, wanted[0]) if bits < 16 else None)
+    shapes = f"{what}, whose widths are {', '.join(f'{width:g}' for width in sorted(_widths(parts, tp)))}"
     shapes += f" at --tp {tp}" if tp > 1 else ""
     if fitting:
         raise MoequantError(f"groups of {recipe.group_size} do not fit {shapes}; use {' or '.join(map(str, fitting))}")

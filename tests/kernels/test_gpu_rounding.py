@@ -87,16 +87,17 @@ def test_the_scale_search_gives_torchs_scales(gpu, both_ways, bits, group_size, 
     assert torch.equal(actual["scales"], expected["scales"])
 
 
-def solve(device):
-    scheme = IntegerScheme(4, 32, torch.bfloat16)
+def solve(device, bits=4):
+    scheme = IntegerScheme(bits, 32, torch.bfloat16)
     torch.manual_seed(0)
     weight, _, inputs = random_rounding(1, 3, 32, scheme, device)
     return gptq.gptq_round(weight, search_group_scales(weight, inputs.importance, scheme, (1.0, 1.1)), inputs, scheme)
 
 
-def test_sound_kernels_pass_their_first_use(gpu, monkeypatch):
+@pytest.mark.parametrize("bits", [4, 8])
+def test_sound_kernels_pass_their_first_use(gpu, monkeypatch, bits):
     monkeypatch.setattr(first_use, "_verdicts", {})
-    solve(gpu)
+    solve(gpu, bits)
     assert list(first_use._verdicts.values()) == [True, True]
 
 

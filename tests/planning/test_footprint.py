@@ -41,9 +41,10 @@ def test_qwen3_nexts_prediction_layer_is_assumed_until_the_weights_show_otherwis
 def test_a_rotation_that_unties_the_head_is_foreseen(source, tmp_path):
     recipe = tmp_path / "rotate.yaml"
     recipe.write_text("stages: {rotate: {residual: true}}")
-    real = moequant.quantize(source("granitemoe"), tmp_path / "out", recipe=recipe).manifest["size"]
-    assert moequant.inspect(source("granitemoe"), recipe=recipe)["size"]["predicted"] == pytest.approx(real, rel=0.01)
-    assert moequant.inspect(source("granitemoe"))["size"]["predicted"] < 0.95 * real
+    tied = source("deepseek_v3", tie_word_embeddings=True)  # of a family whose tied head is not stored as a copy
+    real = moequant.quantize(tied, tmp_path / "out", recipe=recipe).manifest["size"]
+    assert moequant.inspect(tied, recipe=recipe)["size"]["predicted"] == pytest.approx(real, rel=0.01)
+    assert moequant.inspect(tied)["size"]["predicted"] < 0.95 * real
 
 
 def test_carried_tensors_count_as_they_will_be_written(tmp_path):

@@ -18,6 +18,7 @@ from moequant.schemes.integer import IntegerScheme
 from moequant.schemes.packing import PackedWeight
 from moequant.schemes.scheme import Scheme
 from moequant.solver.rounding import Inputs, round_weight
+from moequant.system import first_use
 from tests.algorithms.test_rounding import covariance, loss
 
 pytestmark = pytest.mark.filterwarnings("error:The fast .* kernel cannot be used")
@@ -130,6 +131,13 @@ def test_two_sided_rounding_beats_gptq(scheme):
     )
     one_sided, two_sided = ((fisher @ error @ hessian * error).sum() for error in errors)
     assert two_sided < 0.7 * one_sided
+
+
+def test_triton_is_not_asked_to_round_to_a_table(monkeypatch):
+    monkeypatch.setattr(first_use, "_on_gpu", lambda device: True)
+    monkeypatch.setattr(first_use, "_verdicts", {})
+    rounded(torch.randn(SHAPE), TableScheme(), covariance(2, 128))
+    assert not first_use._verdicts
 
 
 @every_scheme

@@ -4,7 +4,7 @@
 
 DATA holds wikitext2/{valid,test}.txt and texts/{chat_selfinstruct.jsonl,zh_xquad.txt,de_xquad.txt}. The runs that can
 be named are in eval/accuracy_runs.yaml. Each is timed as a whole process on one thread, and is kept in WORK, so that
-a later call only does what is missing. docs/accuracy.md describes the protocol.
+a later call only does what is missing. docs/results.md describes the protocol.
 """
 
 import argparse

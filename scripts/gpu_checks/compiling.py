@@ -45,8 +45,8 @@ def compiling_for(gpu):
         get_current_target=lambda: GPUTarget("cuda", gpu.capability, 32),
     )
 
-    def compile_only(kernel, *args, scheme, warmup, **kwargs):
-        compiled.append(run(kernel, *args, scheme=scheme, warmup=True, **kwargs))
+    def compile_only(kernel, *args, grid, warmup, **kwargs):
+        compiled.append(run(kernel, *args, grid=grid, warmup=True, **kwargs))
 
     with (
         patch.object(triton.runtime.driver, "_active", driver),

@@ -25,7 +25,9 @@ def test_a_rehearsal_records_every_layer_of_both_runs(tmp_path):
 def test_runs_that_differ_fail(monkeypatch):
     factors, scales = itertools.count(1, 0.01), rounding.absmax_scales
     for name in ("absmax_scales", "search_group_scales"):
-        monkeypatch.setattr(rounding, name, lambda rows, *_: scales(rows, solver._GRID) * next(factors))
+        monkeypatch.setattr(
+            rounding, name, lambda rows, *_: {"scales": scales(rows, solver._SCHEME)["scales"] * next(factors)}
+        )
     assert quantizer.main(RUNS) == "1 layers, rtn: the runs gave different bytes"
 
 

@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 
 import moequant
-from moequant.runtime import cpu_layers
+from moequant.runtime import cpu_generation, cpu_layers
 from moequant.runtime.cpu_layers import WidenedLinear
 from moequant.runtime.specialize import specialize
 
@@ -43,3 +45,19 @@ def test_plain_matrices_are_widened_only_without_bf16_instructions(quantized, mo
     model = moequant.load(quantized(), "cpu")
     for module in (model.lm_head, model.model.layers[0].self_attn.q_proj):
         assert isinstance(module, WidenedLinear) != has_instructions
+
+
+@pytest.mark.parametrize("has_operators", [False, True])
+def test_the_head_is_blocked_only_while_torch_has_the_private_operators(quantized, monkeypatch, has_operators):
+    """A CPU without bf16 instructions cannot run them, so plain torch plays their part."""
+    operators = {
+        "_reorder_linear_weight": lambda weight, _: weight.clone(),
+        "_linear_pointwise": lambda hidden, weight, bias, *_: nn.functional.linear(hidden, weight, bias),
+    }
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace(**operators if has_operators else {}))
+    monkeypatch.setattr(cpu_generation, "_has_blocked_matmul", cpu_generation._has_blocked_matmul.__wrapped__)
+    model, ids = moequant.load(quantized(), "cpu"), torch.arange(3, 9)[None]
+    generated = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, do_sample=False)
+    assert isinstance(model.lm_head, cpu_generation.BlockedHead) == has_operators
+    assert generated[0, -1] == model(ids).logits[0, -1].argmax()

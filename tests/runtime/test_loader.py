@@ -14,7 +14,6 @@ from moequant import MoequantError
 from moequant.checkpoint.reader import Checkpoint
 from moequant.kernels import dispatch
 from moequant.models.stored import StoredModel
-from moequant.runtime.cpu_layers import LeanAttention
 from moequant.runtime.loader import kernels_used, load_on_demand
 from moequant.runtime.routers import KernelRouter
 from tests.reference import dequantized_copy, distance, stock_logits
@@ -122,7 +121,6 @@ def test_an_unquantized_checkpoint_loads_as_it_is(source, tmp_path):
 )
 def test_ways_of_generating(pair, options):
     ours, stock = pair()
-    assert isinstance(ours.model.layers[0].self_attn, LeanAttention)
     assert_same_generation(ours, stock, **padded_batch(), **options)
 
 

@@ -11,7 +11,7 @@ from moequant.data.chat import chat_ids
 from moequant.data.documents import Document
 from moequant.data.prompts import prompts
 from moequant.errors import MoequantError
-from moequant.models.attention import use_grouped_decoding
+from moequant.models.attention import use_cpu_attention
 from moequant.models.source import ModelSource
 from moequant.models.streamed import StreamedModel
 from moequant.system.devices import free_memory
@@ -64,7 +64,7 @@ def write_rows(
         kind, prompt = next(questions)
         return Exchange(kind, prompt, chat_ids(tokenizer, [{"role": "user", "content": prompt}], open_reply=True))
 
-    use_grouped_decoding(model)
+    use_cpu_attention(model)
     generator = torch.Generator(model.device).manual_seed(seed)
     written = [[next_exchange()] for _ in range(rows)]
     shortest = min(len(row[0].prompt_ids) for row in written)

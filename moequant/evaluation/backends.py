@@ -12,7 +12,7 @@ import torch
 
 from moequant.errors import MoequantError
 from moequant.evaluation.vllm_args import missing_vllm, parse_vllm_args
-from moequant.models.attention import use_grouped_decoding
+from moequant.models.attention import use_cpu_attention
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
 from moequant.runtime.generation_config import read_generation_config
@@ -45,7 +45,7 @@ class TransformersBackend:
         from moequant.evaluation.harness import SharedPrefixLM
 
         whole = StreamedModel(model, self._device, fp32_routing=False).whole()
-        use_grouped_decoding(whole)
+        use_cpu_attention(whole)
         whole.generation_config = self._generation
         with contextlib.redirect_stderr(io.StringIO()):  # it warns that it was handed a model, not a name
             language_model = SharedPrefixLM(whole, tokenizer=self._tokenizer, batch_size=_GENERATION_ROWS)

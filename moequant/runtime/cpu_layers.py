@@ -1,35 +1,22 @@
 """Faster attention and unquantized matmuls for a CPU."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
 
-from moequant.kernels import cpu_attention
-from moequant.models.attention import use_grouped_decoding
+from moequant.models.attention import use_cpu_attention
 from moequant.runtime.specialize import specialize
 from moequant.system.devices import compute_dtype
 
-_ATTENTION = "moequant_cpu_sdpa"
-_SCORE_OPTIONS = ("softcap", "position_bias", "s_aux")  # ways in which a family may change its attention scores
 _NARROW_TOKENS = 4  # up to here, widening a weight costs more than it saves
 _TILE_WEIGHTS, _TILE_ROWS = 1 << 18, 256  # widened at once: few enough for the cache, and enough for the matmul
 
 
 def streamline(model: Any, part: nn.Module) -> None:
     """`part` is the model itself, or one of its layers."""
-    if model.config._attn_implementation == "sdpa":
-        use_grouped_decoding(model)
-        AttentionInterface.register(
-            _ATTENTION, partial(_attend, AttentionInterface()[model.config._attn_implementation])
-        )
-        AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
-        model.config._attn_implementation = _ATTENTION
+    use_cpu_attention(model, bf16_prefill=True)
     for module in part.modules():
         if type(module) is nn.Linear and compute_dtype(module.weight.dtype, model.device) != module.weight.dtype:
             specialize(module, WidenedLinear)
@@ -58,24 +45,3 @@ class WidenedLinear(nn.Module):
                     wide, weight[rows].float(), None if self.bias is None else self.bias[rows].float()
                 )
         return out.view(*hidden.shape[:-1], len(weight))
-
-
-def _attend(
-    otherwise: Callable[..., tuple[Tensor, None]],
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    if (
-        attention_mask is None
-        and query.shape[2] == key.shape[2]
-        and cpu_attention.suits(query)
-        and options.get("is_causal", getattr(module, "is_causal", True))
-        and not options.get("dropout")
-        and all(options.get(name) is None for name in _SCORE_OPTIONS)
-    ):
-        return cpu_attention.causal_attention(query, key, value, options.get("scaling") or query.shape[3] ** -0.5), None
-    return otherwise(module, query, key, value, attention_mask, **options)

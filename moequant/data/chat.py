@@ -11,7 +11,8 @@ from moequant.errors import MoequantError
 
 type Turn = dict[str, Any]
 _SHAREGPT_NAMES = {"user": "human", "assistant": "gpt"}
-_FIXED_DATE = "January 01, 2025"
+# Put before a template, on its first line. transformers passes no function of ours to one.
+_FIXED_DATE = "{% macro strftime_now(pattern) %}January 01, 2025{% endmacro %}"
 _SAMPLE = "1234567"
 
 
@@ -25,8 +26,8 @@ def chat_ids(tokenizer: Any, messages: list[Turn], *, open_reply: bool = False, 
     if not (template := _template(tokenizer)):
         return paragraph_ids(tokenizer, messages)
     options: dict[str, Any] = {"chat_template": template, "add_generation_prompt": open_reply}
-    if not real_date:  # some templates print it; a fixed one keeps the tokens, and so the output, the same every day
-        options["strftime_now"] = lambda pattern: _FIXED_DATE
+    if not real_date and "strftime_now" in template:  # a fixed one keeps the tokens, and so the output, the same
+        options["chat_template"] = _FIXED_DATE + template
     spell = _spelling(tokenizer, template)
     messages = [spell(_with_reasoning(turn, template)) for turn in messages]
     try:

@@ -129,7 +129,7 @@ def _declaration(architecture, dense_bits):
         for module in architecture.dense_shapes(index):
             dense[module][index] = SCHEME
     experts = dict.fromkeys(architecture.moe_layers, SCHEME)
-    unnamed = dict.fromkeys(("expert_modules", "plain_modules", "plain_parts", "carried_parts"), ())
+    unnamed = dict.fromkeys(("expert_modules", "plain_modules", "plain_parts", "passthrough_parts"), ())
     return FORMAT.config(Targets(experts, dense, head=None, routers=[architecture.router], **unnamed))
 
 

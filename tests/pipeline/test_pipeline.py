@@ -1,6 +1,7 @@
 """Whole runs, read back by code that is not ours."""
 
 import gc
+import itertools
 import json
 import math
 import shutil
@@ -79,6 +80,17 @@ def test_calibration_beats_rounding_and_more_bits_beat_fewer(source, tmp_path):
     assert error("awq", "per-expert-awq", dense_bits=4, **data) < 0.7 * rtn
     assert error("g32", "rtn", dense_bits=4, group_size=32) < rtn
     assert error("int8", "rtn", dense_bits=8) < 0.8 * rtn
+
+
+def test_each_recipe_has_less_error_than_the_one_before(source, tmp_path):
+    """In fp16, since bf16's own noise would hide the last step. Over four seeds the least gain was 5%."""
+    model, ids = source("qwen3_moe", torch_dtype="float16"), random_ids(rows=80, length=64) % 64
+    data = {"data": ids_file(tmp_path / "ids.jsonl", ids[:64]), "samples": 64}
+    errors = []
+    for recipe in RECIPES:
+        output = run(model, tmp_path / recipe, recipe, dense_bits=4, **({} if recipe == "rtn" else data)).path
+        errors.append(error_of(output, model, tmp_path / f"{recipe}-plain", ids[64:]))
+    assert all(better < 0.97 * worse for worse, better in itertools.pairwise(errors)), errors
 
 
 @pytest.mark.parametrize(

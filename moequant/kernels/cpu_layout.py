@@ -30,6 +30,8 @@ def matmul_width() -> int | None:
 
     Found by trial: it depends on the instruction set and on the compiler that built torch.
     """
+    if not all(hasattr(torch, name) for name in ("_convert_weight_to_int4pack_for_cpu", "_weight_int4pack_mm_for_cpu")):
+        return None  # they are private
     for width in (32, 16):
         codes = torch.randint(-8, 8, (2 * width, 32), generator=torch.Generator().manual_seed(0), device="cpu")
         expected = torch._convert_weight_to_int4pack_for_cpu((codes + 8).int(), 1)

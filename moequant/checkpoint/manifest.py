@@ -1,4 +1,4 @@
-"""The manifest: how a checkpoint was made, and what it holds. docs/format.md describes its keys."""
+"""The manifest: how a checkpoint was made, and what it holds. docs/outputs.md describes its keys."""
 
 import hashlib
 from collections.abc import Collection

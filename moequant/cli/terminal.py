@@ -1,8 +1,9 @@
 """Results go to standard output, progress and errors to standard error. Nothing is read as markup."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from rich.console import Console
@@ -15,15 +16,41 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 
 
 class TerminalProgress(Progress):
-    """A bar with the time left. In a log file, a line now and then."""
+    """A bar with the time left, of all the passes that are expected. In a log file, a line now and then."""
 
-    def track[Step](self, steps: Sequence[Step], description: str) -> Iterable[Step]:
+    def __init__(self) -> None:
+        self._passes: list[tuple[str, float]] = []  # those yet to start
+        self._steps, self._left = 0, ""
+        self._later_seconds = 0.0  # for those passes
+
+    def expect(self, passes: Sequence[tuple[str, float]], steps: int) -> None:
+        self._passes, self._steps = list(passes), steps
+
+    def track[Step](self, steps: Sequence[Step], description: str) -> Iterator[Step]:
         from tqdm import tqdm
 
-        layout = "{desc} {bar:24} {n}/{total}, {elapsed} so far, {remaining} left"
-        if err.is_terminal:
-            return tqdm(steps, description, bar_format=layout, leave=False)  # type: ignore[no-any-return]
-        return tqdm(steps, description, bar_format=layout, mininterval=15, miniters=1, delay=3, file=_Lines())  # type: ignore[no-any-return]
+        cost, began = self._start(description), monotonic()
+        layout = "{desc} {bar:24} {n}/{total}, {elapsed} so far{postfix}"
+        in_log = {"mininterval": 15, "miniters": 1, "delay": 3, "file": _Lines()}
+        options: dict[str, Any] = {"leave": False} if err.is_terminal else in_log
+        with tqdm(total=len(steps), desc=description, bar_format=layout, postfix=self._left, **options) as bar:
+            for done, step in enumerate(steps, 1):
+                yield step
+                pace = (monotonic() - began) / done
+                if cost:
+                    self._later_seconds = pace / cost * self._steps * sum(later for _, later in self._passes)
+                left = tqdm.format_interval(pace * (len(steps) - done) + self._later_seconds)
+                self._left = f"about {left} left in all" if self._passes else ""
+                bar.set_postfix_str(self._left or f"{left} left", refresh=False)
+                bar.update()
+
+    def _start(self, description: str) -> float:
+        """The cost of this pass, or 0 if it was not expected. Any before it were done by an earlier run."""
+        for index, (expected, cost) in enumerate(self._passes):
+            if expected == description:
+                del self._passes[: index + 1]
+                return cost
+        return 0
 
     def note(self, message: str) -> None:
         err.print(message)

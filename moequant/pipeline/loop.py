@@ -19,6 +19,7 @@ from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
 from moequant.pipeline.fitting import fit_to_budget, require_within_budget
 from moequant.pipeline.job import Job, open_source, prepare_job
+from moequant.pipeline.passes import passes
 from moequant.pipeline.resources import can_overlap, place_activations, require_room, resume_points, saved_inputs
 from moequant.pipeline.writer import Writer
 from moequant.planning.plan import make_budget, make_plan
@@ -83,6 +84,7 @@ def quantize(
             job = prepare_job(source, plan, Path(recipe).stem, data, device, trust_remote_code, progress, ranks)
             ranks.from_first(lambda: folder.bind(job.fingerprint()))
             require_room(job, path)
+            progress.expect(passes(job), len(job.model.architecture.layers))
             if budget:
                 job = fit_to_budget(job, folder, progress)
                 require_room(job, path)

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 
 
 class Progress:
+    def expect(self, passes: Sequence[tuple[str, float]], steps: int) -> None:
+        """What `track` will be given next: for each pass of that many steps, its description and relative cost."""
+
     def track[Step](self, steps: Sequence[Step], description: str) -> Iterable[Step]:
         """Yield the steps, each of which takes about as long as the next."""
         return steps

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -59,15 +58,9 @@ class Replay:
         stacks = architecture.gate_up, architecture.down
         layer = self.model.layer(self.index, {name: each for name, each in weights.items() if name not in stacks})
         for name, pieces in seen.items():
-            layer.record_inputs(name, partial(_keep_on_host, pieces))
-        is_sparse = self.index in architecture.moe_layers
-        with (
-            held_back(layer.module.get_submodule(architecture.experts), lambda *_: None) if is_sparse else nullcontext()
-        ):
+            layer.record_inputs(name, lambda rows, pieces=pieces: pieces.append(rows.cpu()))  # type: ignore[misc]
+        experts = dict(layer.module.named_modules()).get(architecture.experts)
+        with held_back(experts, lambda *_: None) if experts else nullcontext():
             for rows in batches(self.hidden, layer.device):
                 layer(self.hidden[rows])
         return seen
-
-
-def _keep_on_host(pieces: list[Tensor], rows: Tensor) -> None:
-    pieces.append(rows.cpu())

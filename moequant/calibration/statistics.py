@@ -81,6 +81,7 @@ class LayerStatistics:
         } | ({"pruning": self.pruning} if self.pruning else {})
 
 
+@dataclass(frozen=True)
 class Observer:
     """Each rank runs its own rows, and all end with the statistics of all rows.
 
@@ -88,24 +89,18 @@ class Observer:
     Hessians [E, H, H] that are made from them.
     """
 
-    def __init__(
-        self,
-        architecture: Architecture,
-        allocate: Callable[..., Tensor],
-        weigh_tokens: bool,
-        precise: bool,
-        ranks: Ranks = ALONE,
-        neuron_hessians: bool = True,
-        output_norms: bool = False,
-    ) -> None:
-        self._architecture, self._allocate, self._ranks = architecture, allocate, ranks
-        self._weigh_tokens, self._precise = weigh_tokens, precise
-        self._neuron_hessians, self._output_norms = neuron_hessians, output_norms
+    architecture: Architecture
+    allocate: Callable[..., Tensor]
+    weigh_tokens: bool
+    precise: bool
+    ranks: Ranks = ALONE
+    neuron_hessians: bool = True
+    output_norms: bool = False
 
     @torch.no_grad()
     def observe(self, layer: Layer, hidden: Tensor, sites: Sequence[Site]) -> LayerStatistics:
         """Advance hidden [rows, length, H] through the layer in place, watching its experts and the given sites."""
-        architecture, ranks = self._architecture, self._ranks
+        architecture, ranks = self.architecture, self.ranks
         spans = ranks.spans(hidden.shape[0] * hidden.shape[1])
         statistics = LayerStatistics(tokens=spans[-1].stop)
         with ExitStack() as stack:
@@ -113,7 +108,7 @@ class Observer:
             if experts := architecture.specs[layer.index].experts:
                 # Unless the experts' output is simply added to the residual stream, the layer is run again.
                 is_added = architecture.family.adds_to_residual
-                stream = hidden if is_added else self._allocate(*hidden.shape).copy_(hidden)
+                stream = hidden if is_added else self.allocate(*hidden.shape).copy_(hidden)
                 routed = self._route(layer, stream, spans)
                 statistics.experts = self._run_experts(layer, experts, routed, stream.flatten(0, 1), spans[ranks.rank])
                 stack.close()
@@ -138,8 +133,8 @@ class Observer:
         width = layer.module.get_parameter(f"{site.linears[0]}.weight").shape[1]
         accumulator = HessianAccumulator(1, width, layer.device, precise=True)
         weights = None
-        if self._weigh_tokens and site.feeds == "attention":
-            sinks = self._sinks(hidden, layer.device)[self._ranks.spans(len(hidden))[self._ranks.rank]]
+        if self.weigh_tokens and site.feeds == "attention":
+            sinks = self._sinks(hidden, layer.device)[self.ranks.spans(len(hidden))[self.ranks.rank]]
             sinks[:, 0] = True  # it draws attention even in the layers before its norm grows
             by_row = torch.where(sinks, min(_SINK_WEIGHT, hidden.shape[1] / 4 + 1), 1.0)
             weights = (by_row[rows].flatten() for rows in batches(hidden, layer.device))
@@ -152,10 +147,10 @@ class Observer:
 
     def _route(self, layer: Layer, hidden: Tensor, spans: Sequence[slice]) -> Routed:
         """Of all ranks' tokens, which lie in `spans`."""
-        architecture, ranks, tokens = self._architecture, self._ranks, hidden.shape[0] * hidden.shape[1]
+        architecture, ranks, tokens = self.architecture, self.ranks, hidden.shape[0] * hidden.shape[1]
         if architecture.family.scales_expert_input and architecture.top_k > 1:
             raise MoequantError(f"{architecture.name} is not supported: this family is calibrated at top-1 only")
-        inputs = self._allocate(spans[-1].stop, architecture.hidden_size)
+        inputs = self.allocate(spans[-1].stop, architecture.hidden_size)
         ids: list[Tensor] = []
         gates: list[Tensor] = []
 
@@ -178,37 +173,37 @@ class Observer:
     def _run_experts(
         self, layer: Layer, experts: ExpertMLP, routed: Routed, stream: Tensor, own_tokens: slice
     ) -> ExpertStatistics:
-        architecture, own = self._architecture, routed.within(own_tokens)
+        architecture, own = self.architecture, routed.within(own_tokens)
         gate_up, down = (layer.module.get_parameter(name) for name in (architecture.gate_up, architecture.down))
-        weights = routed.gates.abs() if self._weigh_tokens else torch.ones_like(routed.gates)
+        weights = routed.gates.abs() if self.weigh_tokens else torch.ones_like(routed.gates)
         own_gates, own_weights = own.gates.flatten(), weights[own_tokens].flatten()
         shape = experts.count, experts.width
-        neurons = HessianAccumulator(*shape, layer.device, self._precise) if self._neuron_hessians else None
+        neurons = HessianAccumulator(*shape, layer.device, self.precise) if self.neuron_hessians else None
         peaks, norms = torch.zeros(shape, device=layer.device), torch.zeros_like(own_gates)
         for expert in range(experts.count):
             for slots, tokens in own.pieces(expert):
                 activations = experts.neurons(take(own.inputs, tokens), gate_up[expert])
                 output = activations @ down[expert].T
                 add(stream, tokens, output.mul_(own_gates[slots, None].to(output.dtype)))
-                if self._output_norms:
+                if self.output_norms:
                     norms[slots] = token_norms(output)
                 if neurons:
                     neurons.add(expert, activations, self._capped(activations, own_weights[slots]))
                 peaks[expert] = torch.maximum(peaks[expert], activations.abs_().amax(0))
-        self._ranks.max_(peaks)
+        self.ranks.max_(peaks)
         if neurons:
-            self._ranks.sum_(*neurons.sums)
-        all_norms = self._ranks.concat([norms]).view_as(routed.gates) if self._output_norms else None
-        return ExpertStatistics(routed, weights.flatten(), neurons, peaks, self._precise, all_norms)
+            self.ranks.sum_(*neurons.sums)
+        all_norms = self.ranks.concat([norms]).view_as(routed.gates) if self.output_norms else None
+        return ExpertStatistics(routed, weights.flatten(), neurons, peaks, self.precise, all_norms)
 
     def _sinks(self, hidden: Tensor, device: torch.device) -> Tensor:
         """[rows, length], for the rows of all ranks."""
-        norms = self._ranks.concat([stream_norms(hidden, device)])
+        norms = self.ranks.concat([stream_norms(hidden, device)])
         return norms > _SINK_NORM * norms.median()
 
     def _capped(self, rows: Tensor, weights: Tensor | None) -> Tensor | None:
         """The weights [n] of rows [n, K], lowered for any row of massive activations."""
-        if not self._weigh_tokens:
+        if not self.weigh_tokens:
             return weights
         return energy_cap(rows) if weights is None else energy_cap(rows) * weights
 

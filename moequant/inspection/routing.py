@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from moequant.data.windows import Windows
 from moequant.inspection.placement import balanced, imbalance, in_order
 from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel
-from moequant.models.streamed import StreamedModel
+from moequant.models.streamed import Layer, StreamedModel
 from moequant.system.progress import Progress
 
 
@@ -26,18 +27,13 @@ def measure_routing(
     progress: Progress,
 ) -> dict[str, Any]:
     architecture, streamed = model.architecture, StreamedModel(model, device)
-    observer = Observer(
-        architecture,
-        lambda *shape: torch.empty(shape, dtype=streamed.dtype),
-        weigh_tokens=False,
-        precise=False,
-        neuron_hessians=False,
-    )
+    allocate = partial(torch.empty, dtype=streamed.dtype)
+    observer = Observer(architecture, allocate, weigh_tokens=False, precise=False, neuron_hessians=False)
     ids = torch.cat([windows.ids for windows in data])
     hidden, layers = streamed.embed(ids), []
     for index in progress.track(range(architecture.moe_layers[-1] + 1), "Routing"):
         layer = streamed.layer(index)
-        scores = RouterScores(architecture, layer.module) if index in architecture.moe_layers else None
+        scores = RouterScores(architecture, layer) if index in architecture.moe_layers else None
         experts = observer.observe(layer, hidden, ()).experts
         if scores and experts:
             counts = experts.routed.counts.cpu()
@@ -74,8 +70,8 @@ def load_figures(counts: Tensor, capacity_factor: float) -> dict[str, Any]:
 class RouterScores:
     """Sums over the tokens that pass a layer's router. Routers differ in what they return, so the logits are redone."""
 
-    def __init__(self, architecture: Architecture, layer: nn.Module) -> None:
-        router = layer.get_submodule(architecture.router)
+    def __init__(self, architecture: Architecture, layer: Layer) -> None:
+        router = layer.module.get_submodule(architecture.router)
         shape = architecture.num_experts, architecture.hidden_size
         self._weight = next(weight for weight in router.parameters() if weight.shape == shape)
         self._bias = getattr(router, "bias", None)
@@ -83,7 +79,7 @@ class RouterScores:
         self._probabilities = torch.zeros(architecture.num_experts, dtype=torch.float64)
         self._entropy = self._z = 0.0
         self._tokens = 0
-        router.register_forward_pre_hook(self._record)
+        layer.record_inputs(architecture.router, self._record)
 
     def figures(self, counts: Tensor) -> dict[str, float]:
         shares, probabilities = counts / counts.sum(), self._probabilities / self._tokens
@@ -93,8 +89,8 @@ class RouterScores:
             "z_loss": self._z / self._tokens,
         }
 
-    def _record(self, _router: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        logits = nn.functional.linear(inputs[0].flatten(0, -2), self._weight, self._bias)  # [T, E] fp32
+    def _record(self, rows: Tensor) -> None:
+        logits = nn.functional.linear(rows, self._weight, self._bias)  # [T, E] fp32
         # The softmax of a log-sigmoid is the sigmoids divided by their sum.
         probabilities = (nn.functional.logsigmoid(logits) if self._is_sigmoid else logits).softmax(-1)
         self._probabilities += probabilities.sum(0).cpu()

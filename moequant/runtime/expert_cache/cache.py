@@ -79,10 +79,8 @@ class ExpertCache:
             rebind(kernel, store.allocate(pool.policy.capacity, list(kernel.buffers())))
             pool.warm()
         for index, following in itertools.pairwise(sorted(self._layers)):
-            router, after = (
-                model.model.layers[following].get_submodule(self._architecture.router),
-                self._layers[following],
-            )
+            router = model.model.layers[following].get_submodule(self._architecture.router)
+            after = self._layers[following]
             self._layers[index].next = NextLayer(router, self._architecture.top_k, after.pool, after.layer)
         model.generation_config.disable_compile = True  # with a static cache transformers would record a CUDA graph
         model.register_forward_pre_hook(self._start_clock)

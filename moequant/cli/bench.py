@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from moequant.cli.options import Device, ExpertCacheSize, HtmlFile, JsonFile, Model, TrustRemoteCode
+from moequant.cli.options import Device, ExpertCacheSize, HtmlFile, JsonFile, Model, TrustRemoteCode, VllmArgs
 from moequant.cli.terminal import TerminalProgress, out, print_table, require_writable, write_json
 from moequant.errors import MoequantError
 from moequant.report.latency import ABBREVIATIONS, CACHE_COLUMNS, bench_page, cache_rows, comparisons, speedup_span
@@ -20,7 +20,7 @@ def bench(
     new_tokens: Annotated[int | None, Option(metavar="N", min=2, help="Tokens to generate. Default: 32.")] = None,
     rounds: Annotated[int | None, Option(metavar="N", min=1, help="Repeats. Default: 3, or 9 with --kernel.")] = None,
     backend: Annotated[str | None, Option(metavar="hf|vllm", help="What runs the models. Default: hf.")] = None,
-    vllm_args: Annotated[str | None, Option(metavar="K=V,...", help="Such as tensor_parallel_size=4.")] = None,
+    vllm_args: VllmArgs = None,
     expert_cache: ExpertCacheSize = None,
     kernel: Annotated[bool, Option("--kernel", help="Time one MoE layer, from MODEL's config alone.")] = False,
     tokens: Annotated[str | None, Option(metavar="A,B", help="With --kernel: the token counts.")] = None,

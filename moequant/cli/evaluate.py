@@ -4,7 +4,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import moequant
-from moequant.cli.options import Data, Device, HtmlFile, JsonFile, Model, TrustRemoteCode
+from moequant.cli.options import Data, Device, HtmlFile, JsonFile, Model, SeqLen, TrustRemoteCode, VllmArgs
 from moequant.cli.terminal import TerminalProgress, err, print_table, require_writable, write_json
 from moequant.errors import MoequantError
 
@@ -16,14 +16,14 @@ def evaluate(
     outputs: Annotated[list[str], Argument(metavar="OUT...", help="Quantized copies of MODEL.", show_default=False)],
     data: Data = None,
     samples: Annotated[int | None, Option(metavar="N", help="Samples of each data source. Default: 16.")] = None,
-    seq_len: Annotated[int | None, Option(metavar="L", help="Tokens in each sample. Default: 512.")] = None,
+    seq_len: SeqLen = None,
     tasks: Annotated[str | None, Option(metavar="A,B", help="lm-eval tasks, such as mmlu,gsm8k.")] = None,
     suite: Annotated[str | None, Option(metavar="NAME|FILE", help="A list of tasks: quick, standard, full.")] = None,
     num_fewshot: Annotated[int | None, Option(metavar="N", help="Examples in a prompt. Default: the task's.")] = None,
     limit: Annotated[int | None, Option(metavar="N", help="Questions of each task, or of each subject.")] = None,
     task_data: Annotated[Path | None, Option(metavar="DIR", help="Read rows from DIR/SET/SPLIT.jsonl.")] = None,
     backend: Annotated[str, Option(metavar="hf|vllm", help="What runs the tasks.")] = "hf",
-    vllm_args: Annotated[str | None, Option(metavar="K=V,...", help="Such as tensor_parallel_size=4.")] = None,
+    vllm_args: VllmArgs = None,
     by_subject: Annotated[bool, Option("--by-subject", help="Print every subtask too.")] = False,
     fail_above_kl: Annotated[float | None, Option(metavar="NATS", help="Exit with 3 if a mean KL is higher.")] = None,
     fail_above_drop: Annotated[

@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Option
 
 import moequant
-from moequant.cli.options import Data, Device, HtmlFile, JsonFile, TrustRemoteCode, model_argument
+from moequant.cli.options import Data, Device, HtmlFile, JsonFile, SeqLen, TrustRemoteCode, model_argument
 from moequant.cli.terminal import TerminalProgress, out, print_table, require_writable, write_json
 from moequant.report.page import Block, Commands, Page, Table
 from moequant.system.options import DEFAULT_RECIPE
@@ -22,7 +22,7 @@ def inspect(
     dense_bits: Annotated[int | None, Option(metavar="4|8|16", help="As for quantize.")] = None,
     data: Data = None,
     samples: Annotated[int | None, Option(metavar="N", help="Samples of --data to route. Default: 16.")] = None,
-    seq_len: Annotated[int | None, Option(metavar="L", help="Tokens in each sample. Default: 512.")] = None,
+    seq_len: SeqLen = None,
     capacity_factor: Annotated[float, Option(metavar="F", help="An expert's capacity, over the mean load.")] = 1.25,
     ep: Annotated[int | None, Option(metavar="N", help="GPUs to balance the experts over. Default: up to 8.")] = None,
     json_file: JsonFile = None,

@@ -32,6 +32,8 @@ ExpertCacheSize = Annotated[
     str | None,
     Option("--expert-cache", metavar="SIZE", help="Keep only this much of the experts on the device, such as 8GB."),
 ]
+SeqLen = Annotated[int | None, Option(metavar="L", help="Tokens in each sample. Default: 512.")]
+VllmArgs = Annotated[str | None, Option(metavar="K=V,...", help="Such as tensor_parallel_size=4.")]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the results as JSON.")]
 HtmlFile = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write a self-contained page.")]
 TrustRemoteCode = Annotated[

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import moequant
-from moequant.cli.options import Data, Device, Model, TrustRemoteCode
+from moequant.cli.options import Data, Device, Model, SeqLen, TrustRemoteCode
 from moequant.cli.terminal import TerminalProgress, out
 from moequant.cli.verify import print_verification
 from moequant.system.launch import current_launch
@@ -27,7 +27,7 @@ def quantize(
     recipe: Annotated[str, Option(metavar="NAME|FILE", help="See `moequant recipes`.")] = DEFAULT_RECIPE,
     data: Data = None,
     samples: Annotated[int | None, Option(metavar="N", help="Calibration samples. Default: by model shape.")] = None,
-    seq_len: Annotated[int | None, Option(metavar="L", help="Tokens in each sample. Default: 512.")] = None,
+    seq_len: SeqLen = None,
     group_size: Annotated[
         int | None, Option(metavar="G", help="32, 64 or 128. Default: the largest that fits.")
     ] = None,

@@ -12,73 +12,32 @@ from pydantic import Field
 from moequant import __version__
 from moequant.checkpoint.hub import read_json
 from moequant.errors import MoequantError
-from moequant.system.validation import Count, JsonObject, Positive, Text, described, validate
+from moequant.system.validation import Count, Positive, Text, by_name, described, json_object, list_of, validate
 
 MANIFEST = "moequant.json"
 FORMAT_VERSION = 1
 _HASHING_THREADS = 8
 _Error = Annotated[float, Field(ge=0, lt=1e38), described("a finite number from 0 up")]  # so that sums stay finite
-
-
-class _Source(JsonObject):
-    name: Text
-
-
-class _Recipe(JsonObject):
-    stages: dict[Text, Any]
-
-
-class _Scheme(JsonObject):
-    bits: Positive
-    group_size: Positive
-
-
-class _Schemes(JsonObject):
-    experts: _Scheme | None
-    dense: _Scheme | None
-    parts: dict[Text, _Scheme | None] = {}
-
-
-class _Data(JsonObject):
-    source: Text
-    rows: Positive
-    tokens: Positive
-    sha256: Text
-
-
-class _Experts(JsonObject):
-    error: dict[Text, list[_Error]]
-    tokens: list[Count] = []
-    starved: list[Count] = []
-
-
-class _Pruning(JsonObject):
-    kept: list[Count]
-
-
-class _Layer(JsonObject):
-    index: Count
-    experts: _Experts = _Experts(error={})
-    pruning: _Pruning = _Pruning(kept=[])
-
-
-class _Manifest(JsonObject):
-    """Keys with a default came after the first release, or come only with some options."""
-
-    format_version: Positive
-    source: _Source
-    recipe_name: Text
-    recipe: _Recipe
-    schemes: _Schemes
-    pruned_experts: Count = 0
-    tensor_parallel: Positive
-    rotation_seed: Count | None
-    rotation_order: list[Count] | None = None
-    data: list[_Data]
-    layers: list[_Layer]
-    sha256: dict[Text, Text] = {}
-    quantization_sha256: Text = ""
-    source_checksums: list[Text] = []
+_SCHEME = json_object(bits=Positive, group_size=Positive) | None
+_EXPERTS = json_object(error=by_name(list[_Error]), tokens=(list[Count], None), starved=(list[Count], None))
+_LAYER = json_object(index=Count, experts=(_EXPERTS, None), pruning=(json_object(kept=list[Count]), None))
+# The keys that may be absent came after the first release, or come only with some options.
+_MANIFEST = json_object(
+    format_version=Positive,
+    source=json_object(name=Text),
+    recipe_name=Text,
+    recipe=json_object(stages=by_name(Any)),
+    schemes=json_object(experts=_SCHEME, dense=_SCHEME, parts=(by_name(_SCHEME), None)),
+    pruned_experts=(Count, None),
+    tensor_parallel=Positive,
+    rotation_seed=Count | None,
+    rotation_order=(list[Count] | None, None),
+    data=list_of(json_object(source=Text, rows=Positive, tokens=Positive, sha256=Text)),
+    layers=list_of(_LAYER),
+    sha256=(by_name(Text), None),
+    quantization_sha256=(Text, None),
+    source_checksums=(list[Text], None),
+)
 
 
 def library_versions() -> dict[str, str]:
@@ -107,7 +66,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
             "upgrade moequant"
         )
     try:
-        validate(_Manifest, manifest)
+        validate(_MANIFEST, manifest)
         _require_consistent(manifest)
     except MoequantError as error:
         raise MoequantError(f"{folder / MANIFEST} is damaged: {error}") from error

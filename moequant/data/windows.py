@@ -99,7 +99,7 @@ class WindowReader:
         if total == 0:
             raise MoequantError(f"the data source {source} is empty")
         if total < length:
-            raise MoequantError(f"{source} holds only {total} tokens, less than one window of {length} (--seq-len)")
+            raise MoequantError(f"{source} holds only {total} tokens, less than one sample of {length} (--seq-len)")
 
     @cached_property
     def _start(self) -> list[int]:

@@ -6,77 +6,46 @@ import re
 from typing import Annotated, Any
 
 from moequant.errors import MoequantError
-from moequant.system.validation import JsonObject, Positive, Text, validate, whole_number
+from moequant.system.validation import Positive, Text, by_name, json_object, list_of, validate, whole_number
 
 _Bits = Annotated[int, *whole_number(1, 32)]
-_GroupSize = Annotated[int, *whole_number(-1, (1 << 31) - 1)]
-
-
-class _AnyMethod(JsonObject):
-    quant_method: Text | None = None
-
-
-class _Weights(JsonObject):
-    num_bits: _Bits
-    type: Text = "int"
-    symmetric: bool = True
-    strategy: Text | None = None
-    group_size: _GroupSize | None = None
-    block_structure: list[Positive] | None = None
-
-
-class _Group(JsonObject):
-    targets: list[Text]
-    format: Text | None = None
-    weights: _Weights | None = None
-
-
-class _TransformStep(JsonObject):
-    location: Text
-
-
-class _Transform(JsonObject):
-    apply: list[_TransformStep]
-
-
-class _Transforms(JsonObject):
-    config_groups: dict[Text, _Transform] = {}
-
-
-class _CompressedTensors(JsonObject):
-    format: Text | None = None
-    config_groups: dict[Text, _Group] | None = None
-    ignore: list[Text] | None = None
-    sparsity_config: JsonObject | None = None
-    transform_config: _Transforms | None = None
-
-
-class _Awq(JsonObject):
-    bits: _Bits
-    group_size: _GroupSize | None = None
-    modules_to_not_convert: list[Text] | None = None
-
-
-class _Gptq(JsonObject):
-    bits: _Bits
-    group_size: _GroupSize | None = None
-    modules_in_block_to_quantize: list[list[Text]] | None = None
-    dynamic: dict[Text, JsonObject] | None = None
-
-
-class _Fp8(JsonObject):
-    weight_block_size: list[Positive] | None = None
-
-
-_BY_METHOD = {"compressed-tensors": _CompressedTensors, "awq": _Awq, "gptq": _Gptq, "fp8": _Fp8, "fbgemm_fp8": _Fp8}
+_GROUP_SIZE = Annotated[int, *whole_number(-1, (1 << 31) - 1)] | None, None
+_NAME, _NAMES, _BLOCK = (Text | None, None), (list[Text] | None, None), (list[Positive] | None, None)
+_WEIGHTS = json_object(
+    num_bits=_Bits,
+    type=(Text, None),
+    symmetric=(bool, None),
+    strategy=_NAME,
+    group_size=_GROUP_SIZE,
+    block_structure=_BLOCK,
+)
+_GROUP = json_object(targets=list[Text], format=_NAME, weights=(_WEIGHTS | None, None))
+_TRANSFORM = json_object(apply=list_of(json_object(location=Text)))
+_BY_METHOD = {
+    "compressed-tensors": json_object(
+        format=_NAME,
+        config_groups=(by_name(_GROUP) | None, None),
+        ignore=_NAMES,
+        sparsity_config=(json_object() | None, None),
+        transform_config=(json_object(config_groups=(by_name(_TRANSFORM), None)) | None, None),
+    ),
+    "awq": json_object(bits=_Bits, group_size=_GROUP_SIZE, modules_to_not_convert=_NAMES),
+    "gptq": json_object(
+        bits=_Bits,
+        group_size=_GROUP_SIZE,
+        modules_in_block_to_quantize=(list[list[Text]] | None, None),
+        dynamic=(by_name(json_object()) | None, None),
+    ),
+    **dict.fromkeys(("fp8", "fbgemm_fp8"), json_object(weight_block_size=_BLOCK)),
+}
 
 
 def require_well_formed(quantization: Any, model: str) -> None:
     if not isinstance(quantization, dict):
         raise MoequantError(f"the quantization_config of {model} must be a JSON object")
     try:
-        method = validate(_AnyMethod, quantization).quant_method
-        validate(_BY_METHOD.get(method, JsonObject), quantization)
+        method = validate(json_object(quant_method=_NAME), quantization).quant_method
+        validate(_BY_METHOD.get(method, Any), quantization)
         for pattern in _patterns(quantization):
             re.compile(pattern)
         if any(len(block) != 2 for block in block_shapes(quantization)):

@@ -14,18 +14,16 @@ from moequant.models.architecture import Architecture
 from moequant.runtime.generation_config import read_generation_config
 from moequant.runtime.loader import load
 from moequant.system.progress import SILENT, Progress
-from moequant.system.validation import JsonObject, Text, validate, whole_number
+from moequant.system.validation import Text, json_object, validate, whole_number
 
 _Tokens = list[Annotated[int, *whole_number(-(1 << 31), (1 << 31) - 1)]]
-
-
-class _Heeded(JsonObject):
-    """Where a reply ends and what it may not hold."""
-
-    stop_strings: list[Text] | None
-    suppress_tokens: _Tokens | None
-    begin_suppress_tokens: _Tokens | None
-    bad_words_ids: list[_Tokens] | None
+# Where a reply ends and what it may not hold.
+_HEEDED = json_object(
+    stop_strings=list[Text] | None,
+    suppress_tokens=_Tokens | None,
+    begin_suppress_tokens=_Tokens | None,
+    bad_words_ids=list[_Tokens] | None,
+)
 
 
 def reply(
@@ -78,11 +76,11 @@ def reply(
 def _greedy(checkpoint: Checkpoint, tokenizer: Any, vocabulary: int) -> Any:
     """Settings for a greedy reply. Most of a checkpoint's own would choose another way of decoding."""
     stored = read_generation_config(checkpoint)
-    heeded = {key: getattr(stored, key) or None for key in _Heeded.model_fields}
+    heeded = {key: getattr(stored, key) or None for key in _HEEDED.model_fields}
     if isinstance(heeded["stop_strings"], str):
         heeded["stop_strings"] = [heeded["stop_strings"]]
     try:
-        validate(_Heeded, heeded)
+        validate(_HEEDED, heeded)
     except MoequantError as error:
         raise MoequantError(f"the generation settings of {checkpoint.name} are not valid: {error}") from error
     # transformers refuses to ban a word that the model cannot write.

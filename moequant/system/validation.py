@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError, WrapValidator
+from pydantic import Field, TypeAdapter, ValidationError, WrapValidator, create_model
 
 from moequant.errors import MoequantError, nearest
 
@@ -18,8 +18,18 @@ _COMPLAINTS = {
 }
 
 
-class JsonObject(BaseModel, strict=True, defer_build=True):
-    """Declares the keys that are read, and ignores any other. A key with a default may be absent."""
+def json_object(**keys: Any) -> Any:
+    """A model of the keys that are read, which ignores any other. A key given as (type, None) may be absent."""
+    return create_model("JsonObject", __config__={"strict": True, "defer_build": True}, **keys)
+
+
+def list_of(kind: Any) -> Any:
+    """For models made by `json_object`, which mypy does not take for types."""
+    return list[kind]
+
+
+def by_name(kind: Any) -> Any:
+    return dict[Text, kind]
 
 
 def described(words: str) -> WrapValidator:
@@ -66,8 +76,8 @@ def _nearest_key(kind: Any, place: str) -> str:
     """Searched at every level, since a right name at the wrong indentation is a common slip."""
     section, _, key = place.rpartition(".")
     paths = sorted(_all_keys(kind, ""), key=lambda path: path.startswith(section))
-    by_name = {path.rpartition(".")[2]: path for path in paths}
-    return by_name[nearest(key, by_name)]
+    by_key = {path.rpartition(".")[2]: path for path in paths}
+    return by_key[nearest(key, by_key)]
 
 
 def _all_keys(kind: Any, prefix: str) -> Iterator[str]:

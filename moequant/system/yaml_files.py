@@ -22,8 +22,8 @@ class YamlFiles:
     def path(self, name: str | Path) -> Path:
         path = self.built_in.get(str(name), Path(name).expanduser())
         if not path.is_file():
-            guess = nearest(str(name), self.built_in)
-            raise MoequantError(f"no such {self.noun}: {name} is not a file and not built in; did you mean {guess}?")
+            choices = f"{', '.join(self.built_in)}; did you mean {nearest(str(name), self.built_in)}?"
+            raise MoequantError(f"no such {self.noun}: {name} is not a file, and not one of {choices}")
         return path
 
     def load[Settings](self, name: str | Path, parse: Callable[[Any], Settings]) -> Settings:

@@ -99,6 +99,13 @@ def test_the_files_that_the_docs_name_exist():
     assert [name for name in named if not (ROOT / name).exists()] == []
 
 
+def test_the_pages_that_the_source_names_exist():
+    files = [file for folder in ("moequant", "scripts") for file in (ROOT / folder).rglob("*.py")]
+    named = {name for file in files for name in re.findall(r"docs/[\w-]+\.md", file.read_text(encoding="utf-8"))}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
 def test_the_imports_work():
     lines = [line for page in PAGES for block in blocks(page, "python") for line in block.splitlines()]
     names = {}

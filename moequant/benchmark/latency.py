@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from moequant.benchmark.engines import ENGINES, Prompts, RemoteSession, Setup, open_session
+from moequant.benchmark.engines import Prompts, RemoteSession, Setup, open_session
 from moequant.benchmark.machine import describe_machine
 from moequant.checkpoint.reader import Checkpoint
 from moequant.data.windows import BUNDLED, WindowReader
 from moequant.errors import MoequantError
-from moequant.evaluation.vllm_args import missing_vllm, parse_vllm_args
+from moequant.evaluation.vllm_args import missing_vllm, parse_vllm_args, require_backend
 from moequant.models.stored import StoredModel
 from moequant.runtime.expert_cache.stats import CacheStats
 from moequant.system.devices import choose_device, free_memory
@@ -160,11 +160,8 @@ def _cache_figures(requests: Sequence[CacheStats]) -> dict[str, Any]:
 
 
 def _backend_version(backend: str, vllm_args: Mapping[str, Any] | None, device: str | None) -> dict[str, str]:
-    if backend not in ENGINES:
-        raise MoequantError(f"there is no backend {backend}; choose {' or '.join(ENGINES)}")
+    require_backend(backend, vllm_args)
     if backend == "hf":
-        if vllm_args:
-            raise MoequantError("--vllm-args is only for --backend vllm")
         return {}
     if device:
         raise MoequantError("vLLM chooses its own device: drop --device, and set CUDA_VISIBLE_DEVICES to pick a GPU")

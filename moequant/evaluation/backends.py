@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from moequant.errors import MoequantError
-from moequant.evaluation.vllm_args import missing_vllm, parse_vllm_args
+from moequant.evaluation.vllm_args import missing_vllm, parse_vllm_args, require_backend
 from moequant.models.attention import use_cpu_attention
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
@@ -113,11 +113,8 @@ def choose_backend(
     vllm_args: str | Mapping[str, Any] | None,
     trust_remote_code: bool,
 ) -> Backend:
-    if name not in ("hf", "vllm"):
-        raise MoequantError(f"--backend must be hf or vllm, not {name}")
+    require_backend(name, vllm_args)
     if name == "hf":
-        if vllm_args:
-            raise MoequantError("--vllm-args needs --backend vllm")
         return TransformersBackend(source, device, trust_remote_code)
     return VllmBackend(source, parse_vllm_args(vllm_args), trust_remote_code)
 

@@ -10,6 +10,13 @@ import yaml
 from moequant.errors import MoequantError
 
 
+def require_backend(name: str, vllm_args: object) -> None:
+    if name not in ("hf", "vllm"):
+        raise MoequantError(f"--backend must be hf or vllm, not {name}")
+    if name == "hf" and vllm_args:
+        raise MoequantError("--vllm-args needs --backend vllm")
+
+
 def missing_vllm() -> MoequantError:
     remedy = "pip install vllm"
     if sys.version_info >= (3, 15):

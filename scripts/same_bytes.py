@@ -32,6 +32,7 @@ def cases(families):
         "awq": {"format": "awq"},
         "gptq": {"format": "gptq", "dense_bits": 4},
         "pruned": {"prune": 0.25},
+        "refitted": {"recipe": "max-quality", "dense_bits": 4},
     }
     for family in ("granitemoe", "qwen2_moe", "deepseek_v3"):
         chosen |= {f"{family} {name}": (family, options, 1) for name, options in variants.items()}

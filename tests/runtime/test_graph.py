@@ -13,6 +13,7 @@ from transformers import DynamicCache, StoppingCriteriaList
 
 import moequant
 from moequant.kernels import layer_dispatch
+from moequant.runtime import replies
 from moequant.runtime.graph import decoder, generation
 from moequant.runtime.graph.cache import CACHE
 from moequant.runtime.graph.fused_modules import FusedAttention, FusedLayer, FusedRouter
@@ -278,3 +279,9 @@ def test_memory_is_bounded_and_goes_with_the_model(load, replays, monkeypatch):
     del model
     gc.collect()
     assert weight() is None
+
+
+def test_the_generate_command_replays_graphs(fp32, load, replays, monkeypatch):
+    monkeypatch.setattr(replies, "load", lambda *_, **__: load())
+    replies.reply(fp32("qwen3_moe"), "Hello", lambda text: None, max_new_tokens=4)
+    assert replays == [1, 3]  # the prompt, and each later token

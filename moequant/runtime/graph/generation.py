@@ -18,7 +18,7 @@ from moequant.runtime.graph.trial import tried_decoder
 from moequant.runtime.specialize import specialize
 
 _KNOWN_INPUTS = {"attention_mask", "position_ids", "logits_to_keep", "use_cache", CACHE}
-_LOOP_OPTIONS = {"logits_processor", "stopping_criteria", "generation_config", "streamer", "synced_gpus"}
+_LOOP_OPTIONS = {"logits_processor", "stopping_criteria", "generation_config", "streamer", "synced_gpus", "tokenizer"}
 _PLAIN = {bool, int, float}
 _KNOWN_CODE = "torch.nn.", "transformers.", "moequant."
 

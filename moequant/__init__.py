@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from moequant.runtime.loader import load
     from moequant.verification.verify import verify
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 __all__ = ["MoequantError", "evaluate", "inspect", "load", "quantize", "verify"]
 
 # Resolved on first use, so that `moequant --help` does not wait for torch.

@@ -195,7 +195,7 @@ def test_only_shipped_tiles_are_chosen_and_each_is_chosen(card):
 
     gpu, counts = GPUS[card], [*range(1, 20), *(2**i for i in range(5, 14))]
     plans = {tokens: tiles.for_experts(gpu, tokens, 8, 128, 96, 128) for tokens in counts}
-    assert {tile for plan in plans.values() for tile in plan} == set(tiles.shipped(gpu))
+    assert {tile for plan in plans.values() for tile in (plan.gate_up, plan.down)} == set(tiles.shipped(gpu))
     assert all(plan.gate_up.decodes == plan.down.decodes == (tokens <= 8) for tokens, plan in plans.items())
     dense = {tiles.for_linear(gpu, tokens, strips) for tokens in counts for strips in (1, 256, 2048)}
     assert dense == set(tiles.shipped(gpu))

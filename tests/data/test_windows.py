@@ -88,11 +88,11 @@ def test_padding_is_dropped_and_reasoning_is_kept(reader, tmp_path):
 
 
 def test_every_window_opens_with_one_start_token(source, tmp_path):
-    from tokenizers import Tokenizer, multiprocessors
+    from tokenizers import Tokenizer, processors
 
     file = str(shutil.copytree(source(), tmp_path / "model") / "tokenizer.json")
     tokenizer = Tokenizer.from_file(file)
-    tokenizer.post_processor = multiprocessors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer.save(file)
     ids = reader_for(tmp_path / "model").read(write(tmp_path, "a.txt", "tides " * 40), 4, 16).ids
     assert (ids[:, 0] == 0).all()

@@ -16,9 +16,9 @@ from moequant.errors import MoequantError
 from moequant.kernels.dispatch import prepare_experts
 from moequant.kernels.routing import Routing, route
 from moequant.models.architecture import Architecture
+from moequant.progress import SILENT, Progress
 from moequant.schemes.packing import PackedWeight
 from moequant.system.devices import choose_device, compute_dtype, free_memory
-from moequant.system.progress import SILENT, Progress
 from moequant.system.sizes import format_size
 
 DEFAULT_TOKENS = {"cpu": (1, 4, 16, 64, 256, 1024), "cuda": (1, 4, 16, 64, 256, 1024, 4096, 8192)}

@@ -21,9 +21,9 @@ from moequant.data.windows import BUNDLED, WindowReader
 from moequant.errors import MoequantError
 from moequant.evaluation.vllm_args import missing_vllm, parse_vllm_args, require_backend
 from moequant.models.stored import StoredModel
+from moequant.progress import SILENT, Progress
 from moequant.runtime.expert_cache.stats import CacheStats
 from moequant.system.devices import choose_device, free_memory
-from moequant.system.progress import SILENT, Progress
 from moequant.system.sizes import format_size, parse_size
 
 

@@ -16,10 +16,10 @@ from torch import Tensor
 from moequant.checkpoint.output import OutputFolder
 from moequant.checkpoint.tensor_files import TensorFiles
 from moequant.models.streamed import Layer, StreamedModel
+from moequant.progress import Progress
 from moequant.system.devices import batch_tokens
 from moequant.system.numerics import deterministic_algorithms
 from moequant.system.overlap import Background
-from moequant.system.progress import Progress
 from moequant.system.ranks import Ranks
 
 _POSITIONS_AT_ONCE = 128

@@ -17,9 +17,9 @@ from moequant.checkpoint.output import OutputFolder
 from moequant.checkpoint.reader import Weight
 from moequant.models.streamed import StreamedModel, batches
 from moequant.models.wiring import Site
+from moequant.progress import Progress
 from moequant.recipe import Need, Stages
 from moequant.system.overlap import Background
-from moequant.system.progress import Progress
 from moequant.system.ranks import Ranks
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from moequant.errors import MoequantError
-from moequant.system.progress import Progress
+from moequant.progress import Progress
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)

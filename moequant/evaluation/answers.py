@@ -12,7 +12,7 @@ from moequant.errors import MoequantError
 from moequant.evaluation.backends import Backend
 from moequant.evaluation.cache import ResultCache, digest
 from moequant.models.stored import StoredModel
-from moequant.system.progress import Progress
+from moequant.progress import Progress
 
 
 def request_keys(requests: Sequence[Any]) -> list[str]:

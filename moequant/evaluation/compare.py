@@ -20,9 +20,9 @@ from moequant.evaluation.suites import choose_tasks
 from moequant.evaluation.texts import read_unseen
 from moequant.evaluation.verdict import chance_warnings, exceeded_limits, pruning_warnings, unsimulated_rounding
 from moequant.models.stored import StoredModel
+from moequant.progress import SILENT, Progress
 from moequant.system.devices import choose_device, compute_dtype
 from moequant.system.options import flag, listed
-from moequant.system.progress import SILENT, Progress
 
 _SAMPLES = 16
 _SHORTEST = 3  # the first position is left out, and the last has no next token

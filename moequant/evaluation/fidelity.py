@@ -10,7 +10,7 @@ from moequant.data.windows import Windows
 from moequant.errors import MoequantError
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
-from moequant.system.progress import SILENT, Progress
+from moequant.progress import SILENT, Progress
 
 _POSITIONS_AT_ONCE = 128  # bounds the fp32 logits
 

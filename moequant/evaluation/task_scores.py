@@ -13,7 +13,7 @@ from moequant.evaluation.paired import accuracy, paired_difference
 from moequant.evaluation.suites import TaskChoice
 from moequant.evaluation.tasks import PreparedTask, prepare_task
 from moequant.models.stored import StoredModel
-from moequant.system.progress import Progress
+from moequant.progress import Progress
 
 
 def prepare_tasks(

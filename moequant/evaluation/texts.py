@@ -9,7 +9,7 @@ from moequant.checkpoint.manifest import read_manifest
 from moequant.data.windows import SELF, WindowReader, Windows
 from moequant.errors import MoequantError
 from moequant.models.stored import StoredModel
-from moequant.system.progress import Progress
+from moequant.progress import Progress
 
 
 def read_unseen(

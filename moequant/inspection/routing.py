@@ -14,7 +14,7 @@ from moequant.inspection.placement import balanced, imbalance, in_order
 from moequant.models.architecture import Architecture
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import Layer, StreamedModel
-from moequant.system.progress import Progress
+from moequant.progress import Progress
 
 
 @torch.no_grad()

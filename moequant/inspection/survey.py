@@ -24,10 +24,10 @@ from moequant.inspection.weights import Described, current_size, has_weights
 from moequant.models.architecture import Architecture
 from moequant.models.trial import require_streamable
 from moequant.planning.plan import Plan, make_plan
+from moequant.progress import SILENT, Progress
 from moequant.recipe import Recipe, load_recipe
 from moequant.system.devices import choose_device
 from moequant.system.options import DEFAULT_RECIPE, flag, listed
-from moequant.system.progress import SILENT, Progress
 
 _SAMPLES = 16
 _EXPERT_GPUS = 8

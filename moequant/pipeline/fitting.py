@@ -14,9 +14,9 @@ from moequant.pipeline.resources import can_overlap
 from moequant.planning.budget import best_plan, choices, estimated_loss
 from moequant.planning.footprint import folder_limit
 from moequant.planning.plan import Losses
+from moequant.progress import Progress
 from moequant.schemes.scheme import Scheme
 from moequant.solver.sensitivity import PROBED_TOKENS, measure_losses
-from moequant.system.progress import Progress
 from moequant.system.sizes import format_size
 
 

@@ -25,9 +25,9 @@ from moequant.models.trial import require_streamable
 from moequant.models.written import as_written
 from moequant.planning.budget import has_room_to_untie, require_possible, smallest_plan
 from moequant.planning.plan import Plan
+from moequant.progress import Progress
 from moequant.runtime.generation_config import read_generation_config
 from moequant.system.options import listed
-from moequant.system.progress import Progress
 from moequant.system.ranks import ALONE, Ranks
 from moequant.system.sizes import counted
 

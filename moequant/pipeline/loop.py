@@ -23,6 +23,7 @@ from moequant.pipeline.passes import passes
 from moequant.pipeline.resources import can_overlap, place_activations, require_room, resume_points, saved_inputs
 from moequant.pipeline.writer import Writer
 from moequant.planning.plan import make_budget, make_plan
+from moequant.progress import MUTE, SILENT, Progress
 from moequant.recipe import Need, load_recipe
 from moequant.schemes.packing import PackedWeight
 from moequant.solver.head import solve_head
@@ -30,7 +31,6 @@ from moequant.solver.layer import LayerState, quantized_sites, solve_layer
 from moequant.system.numerics import pinned_numerics
 from moequant.system.options import DEFAULT_RECIPE
 from moequant.system.overlap import Background
-from moequant.system.progress import MUTE, SILENT, Progress
 from moequant.system.ranks import Ranks
 from moequant.verification.damage import measure_damage
 from moequant.verification.verify import Verification, verify_checkpoint

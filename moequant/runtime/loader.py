@@ -17,6 +17,7 @@ from moequant.kernels.dispatch import prepare_experts, prepare_linear
 from moequant.kernels.reference import ReferenceExperts, ReferenceLinear
 from moequant.models.assemble import fill, fill_buffers
 from moequant.models.stored import StoredModel
+from moequant.progress import SILENT, Progress
 from moequant.runtime.cpu_layers import streamline
 from moequant.runtime.expert_cache.cache import ExpertCache
 from moequant.runtime.generation_config import read_generation_config
@@ -25,7 +26,6 @@ from moequant.runtime.routers import prepare_router
 from moequant.runtime.specialize import specialize
 from moequant.schemes.packing import PackedWeight
 from moequant.system.devices import choose_device
-from moequant.system.progress import SILENT, Progress
 from moequant.system.sizes import parse_size
 
 

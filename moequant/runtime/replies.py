@@ -11,9 +11,9 @@ from moequant.checkpoint.reader import Checkpoint
 from moequant.data.chat import chat_ids, encodable
 from moequant.errors import MoequantError
 from moequant.models.architecture import Architecture
+from moequant.progress import SILENT, Progress
 from moequant.runtime.generation_config import read_generation_config
 from moequant.runtime.loader import load
-from moequant.system.progress import SILENT, Progress
 from moequant.system.validation import Text, json_object, validate, whole_number
 
 _Tokens = list[Annotated[int, *whole_number(-(1 << 31), (1 << 31) - 1)]]

@@ -8,8 +8,8 @@ import torch
 from moequant.data.windows import BUNDLED_FILES, HELD_OUT, Windows
 from moequant.evaluation.fidelity import measure_fidelity
 from moequant.models.stored import StoredModel
+from moequant.progress import Progress
 from moequant.system.json_lines import read_json_lines
-from moequant.system.progress import Progress
 
 _LENGTH = 256
 _ROWS = 2  # of each bundled kind

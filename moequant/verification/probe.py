@@ -13,8 +13,8 @@ from moequant.errors import MoequantError
 from moequant.evaluation.fidelity import Fidelity, Trace, compare_traces
 from moequant.models.stored import StoredModel
 from moequant.models.streamed import StreamedModel
+from moequant.progress import Progress
 from moequant.schemes.packing import PackedWeight
-from moequant.system.progress import Progress
 from moequant.verification.changes import Changes
 from moequant.verification.copy_check import Expectations, checksum, non_layer_faults
 from moequant.verification.layer_check import UNQUANTIZED_ERROR, Answers, ChangeOfBasis, faults, relative_error

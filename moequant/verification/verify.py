@@ -10,8 +10,8 @@ from moequant.checkpoint.reader import Checkpoint
 from moequant.errors import MoequantError
 from moequant.evaluation.fidelity import Fidelity
 from moequant.models.stored import StoredModel, expert_modules
+from moequant.progress import SILENT, Progress
 from moequant.system.devices import choose_device
-from moequant.system.progress import SILENT, Progress
 from moequant.verification.changes import Changes
 from moequant.verification.config_check import check_config, check_quantization_config
 from moequant.verification.copy_check import check_passthrough_tensors, check_side_files

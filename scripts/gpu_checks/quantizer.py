@@ -22,8 +22,8 @@ import triton
 
 import moequant
 from moequant.models.architecture import Architecture
+from moequant.progress import Progress
 from moequant.recipe import RECIPES, load_recipe
-from moequant.system.progress import Progress
 from scripts.gpu_checks import solver
 from scripts.gpu_checks.emulator import emulated_gpu
 from scripts.random_model import random_calibration, write_random_weights

@@ -9,7 +9,7 @@ from moequant.calibration import backprop, gradients
 from moequant.checkpoint.output import OutputFolder
 from moequant.models.streamed import StreamedModel
 from moequant.pipeline.job import open_source
-from moequant.system.progress import SILENT
+from moequant.progress import SILENT
 from moequant.system.ranks import ALONE
 from tests.tiny import random_ids
 

@@ -5,7 +5,7 @@ from rich.console import Console
 
 import moequant
 from moequant.cli import terminal
-from moequant.system.progress import Progress
+from moequant.progress import Progress
 
 
 @pytest.fixture

@@ -276,7 +276,7 @@ def test_generation_settings_that_transformers_refuses_stop_the_run_before_it_st
     [("*/input-*", False), ("*/report-*", False), ("model-*", False), ("*/input-*", True), ("*/inputs.json", True)],
 )
 def test_an_unfinished_run_with_a_file_cut_off_or_lost(model, tmp_path, pattern, is_lost):
-    class Interrupting(moequant.system.progress.Progress):
+    class Interrupting(moequant.progress.Progress):
         def track(self, steps, description):
             yield from steps[:1] if description == "Quantizing layers" else steps
             if description == "Quantizing layers":

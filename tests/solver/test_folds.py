@@ -7,10 +7,10 @@ from moequant.calibration.statistics import Observer
 from moequant.models.streamed import StreamedModel
 from moequant.pipeline.job import open_source, prepare_job
 from moequant.planning.plan import make_plan
+from moequant.progress import SILENT
 from moequant.recipe import load_recipe
 from moequant.schemes.packing import PackedWeight
 from moequant.solver import experts, folds, layer
-from moequant.system.progress import SILENT
 from tests.reference import stock_logits
 from tests.tiny import FAMILIES, random_ids
 

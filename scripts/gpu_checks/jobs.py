@@ -30,7 +30,7 @@ CONTENDERS = {
     "vllm bf16": peers.VllmBf16,
     "vllm int4": peers.VllmInt4,
 }
-COMPARED_TOKENS = 16  # the reference is slow
+COMPARED_TOKENS = 48  # the reference is slow
 L2_BYTES = 64e6  # no card has much more
 
 
